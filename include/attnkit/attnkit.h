@@ -1,0 +1,179 @@
+// attnkit: attention kernels for CPUs and GPUs. docs/attention.md defines what they compute.
+// SPDX-License-Identifier: Apache-2.0
+//
+// Argument structs begin with struct_size and only grow at the end. Zero means off or default in every
+// field. A call that is refused writes nothing. The library never aborts, prints or changes device.
+#ifndef ATTNKIT_ATTNKIT_H
+#define ATTNKIT_ATTNKIT_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define AK_API __attribute__((visibility("default")))
+#else
+#define AK_API
+#endif
+
+#define AK_VERSION "0.1.0"
+#define AK_MAX_RANK 4
+#define AK_MAX_HEAD_SIZE 576
+
+// The version of the loaded library, which may be newer than AK_VERSION.
+AK_API const char *ak_version(void);
+
+// ---- Errors ----
+
+typedef enum ak_status {
+    AK_OK = 0,
+    AK_INVALID = 1,     // the arguments are wrong
+    AK_UNSUPPORTED = 2, // they make sense, but this build or machine cannot serve them
+    AK_OUT_OF_MEMORY = 3,
+    AK_DEVICE_FAILURE = 4,
+} ak_status;
+
+// Why this thread's last failed call failed: the field, its value and what was expected.
+AK_API const char *ak_last_error(void);
+
+// ---- Tensors ----
+
+typedef enum ak_type {
+    AK_NONE = 0, // an absent tensor, or the default type
+    AK_F32 = 1,
+    AK_F16 = 2,
+    AK_BF16 = 3,
+    AK_FP8_E4M3 = 4, // caches only, as are the next two
+    AK_Q8_0 = 5,     // ggml's blocks of 32 values in 34 bytes
+    AK_Q4_0 = 6,     // ggml's blocks of 32 values in 18 bytes
+    AK_I32 = 7,
+    AK_BOOL = 8, // one byte; anything but 0 is true
+} ak_type;
+
+// A view of memory on the context's device. A zeroed view is an absent tensor.
+typedef struct ak_tensor {
+    void *data;                  // aligned as its type is; may be NULL when an extent is 0
+    int32_t type;                // an ak_type
+    int32_t rank;                // how many axes follow
+    int64_t shape[AK_MAX_RANK];  // in values
+    int64_t stride[AK_MAX_RANK]; // in bytes, not negative; a quantised last axis steps from block to block
+} ak_tensor;
+
+// A row-major view. A bad type, rank or shape gives a view that every call refuses.
+AK_API ak_tensor ak_dense_tensor(void *data, ak_type type, int32_t rank, const int64_t *shape);
+
+// ---- Contexts ----
+
+typedef enum ak_backend {
+    AK_BACKEND_AUTO = 0, // ATTNKIT_BACKEND if it is set, else the first of CUDA, HIP and CPU that works
+    AK_BACKEND_CPU = 1,
+    AK_BACKEND_CUDA = 2,
+    AK_BACKEND_HIP = 3,
+} ak_backend;
+
+typedef struct ak_context_args {
+    uint64_t struct_size;
+    int32_t backend; // an ak_backend
+    int32_t device;  // the GPU's index
+    int32_t threads; // CPU threads; 0 takes OpenMP's default
+    int32_t checked; // a GPU context reports bad index tensors too, for a synchronisation in each call
+} ak_context_args;
+
+// A back end and a device. It never changes, so threads may share it. NULL is the default CPU context.
+typedef struct ak_context ak_context;
+
+// NULL args are all defaults. An unavailable back end gives AK_UNSUPPORTED, and the reason as the message.
+AK_API ak_status ak_context_create(const ak_context_args *args, ak_context **context);
+AK_API void ak_context_destroy(ak_context *context);
+AK_API ak_backend ak_context_backend(const ak_context *context);
+// The device and instruction set, for people to read. It lives as long as the context.
+AK_API const char *ak_context_description(const ak_context *context);
+
+// Memory on the context's device, for callers that do not link a GPU runtime.
+AK_API ak_status ak_allocate(const ak_context *context, uint64_t bytes, void **memory);
+AK_API void ak_free(const ak_context *context, void *memory);
+// Copies in any direction between host and device, after the stream's earlier work, and waits for it.
+AK_API ak_status ak_copy(const ak_context *context, void *to, const void *from, uint64_t bytes, void *stream);
+AK_API ak_status ak_synchronize(const ak_context *context, void *stream);
+
+// ---- Attention ----
+
+typedef enum ak_align {
+    AK_ALIGN_END = 0,   // the last query stands at the last key, as in FlashAttention
+    AK_ALIGN_START = 1, // the first query stands at the first key, as in PyTorch
+} ak_align;
+
+// Query i of a sequence has position pq and key j has position pk. A key is visible when it passes every
+// rule that is on. [B, S] stands for [T] on a packed side, and for [B, max_kv_length] over a paged cache.
+typedef struct ak_attention_args {
+    uint64_t struct_size;
+
+    // The last axis of q, k, v and out is dense. Other strides are free, here and below.
+    ak_tensor q;   // [B, Sq, Hq, D]: f32, f16 or bf16
+    ak_tensor k;   // [B, Sk, Hkv, D]: q's type or a cache type. Query head h reads head h / (Hq / Hkv)
+    ak_tensor v;   // [B, Sk, Hkv, Dv]: likewise; it may alias k
+    ak_tensor out; // [B, Sq, Hq, Dv]: q's type or f32; 0 for a row that sees no key
+    ak_tensor lse; // [B, Sq, Hq] f32, optional: ln of the softmax's denominator
+
+    void *stream;            // a cudaStream_t; the CPU ignores it
+    void *workspace;         // optional scratch on the device, of any content. With it, a call allocates nothing
+    uint64_t workspace_size; // in bytes; ak_attention_query says how many are needed
+
+    // Sequences. Index tensors are i32.
+    ak_tensor cu_seqlens_q; // [B + 1]: q, out and lse are packed as [Tq, Hq, ...]
+    ak_tensor cu_seqlens_k; // [B + 1]: k and v are packed as [Tk, Hkv, ...]
+    ak_tensor page_table;   // [B, max_pages]: k and v are [pages, page_size, Hkv, ...]; needs kv_lengths
+    ak_tensor q_lengths;    // [B]: later rows get out 0 and lse -inf
+    ak_tensor kv_lengths;   // [B]: later keys never reach a result
+    int32_t max_q_length;   // optional bounds on packed or paged sequences, which size the launch
+    int32_t max_kv_length;
+
+    // Scores: softcap * tanh(scale * q.k / softcap) + bias_scale * bias - alibi_slopes * |pq - pk|.
+    float scale;            // 1 / sqrt(D) by default
+    int32_t has_scale;      // makes a scale of 0 count
+    float softcap;          // 0 is off
+    int32_t compute_type;   // the ak_type that the products' operands may be rounded to; q's by default
+    ak_tensor bias;         // [B, Hq, Sq, Sk] of any float type; axes of 1 broadcast; -inf hides the key
+    ak_tensor bias_scale;   // [Hq] f32
+    ak_tensor alibi_slopes; // [Hq] f32
+    ak_tensor sinks;        // [Hq] f32: a logit without a value, neither scaled nor capped
+    ak_tensor k_scale;      // [Hkv] or [1] f32: a key is the stored one times this
+    ak_tensor v_scale;      // likewise for values
+
+    // Positions: pq = i + q_offset + (align is END ? kv_length - q_length : 0) and pk = j, unless given.
+    int32_t align; // an ak_align
+    int32_t q_offset;
+    ak_tensor q_positions;  // [B, Sq]
+    ak_tensor kv_positions; // [B, Sk]
+
+    // Visibility.
+    int32_t causal;           // pk <= pq
+    int32_t causal_block;     // floor(pk / causal_block) <= floor(pq / causal_block)
+    int32_t window_left;      // pk >= pq - window_left; negative is no bound
+    int32_t has_window_left;  // makes a window_left of 0 count
+    int32_t window_right;     // pk <= pq + window_right; negative is no bound
+    int32_t has_window_right; // makes a window_right of 0 count
+    int32_t chunk;            // floor(pk / chunk) == floor(pq / chunk)
+    int32_t batch_invariant;  // a sequence's bits depend on neither its batch mates, the threads nor the page size
+    ak_tensor q_segment_ids;  // [B, Sq]: the two ids are equal and not negative; give both or neither
+    ak_tensor kv_segment_ids; // [B, Sk]
+    ak_tensor q_valid;        // [B, Sq] bool
+    ak_tensor kv_valid;       // [B, Sk] bool
+    ak_tensor key_limits;     // [B, Sq]: j < key_limits[b, i]
+    ak_tensor mask;           // [B, Hq, Sq, Sk] bool; axes of 1 broadcast
+} ak_attention_args;
+
+// Exact attention in linear memory. On a GPU it only enqueues work, so a graph can capture it.
+AK_API ak_status ak_flash_attention(const ak_context *context, const ak_attention_args *args);
+
+// What a call with these arguments would use, worked out without reading any tensor. Either result may be
+// NULL. The kernel's name is for people to read, and is never freed.
+AK_API ak_status ak_attention_query(const ak_context *context, const ak_attention_args *args, uint64_t *workspace_size,
+                                    const char **kernel);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,139 @@
+// An attention call as the back ends see it: checked, with defaults filled, and all layouts in one form.
+#pragma once
+
+#include "core/formats.h"
+
+// Strides are in bytes, and 0 along an axis that is absent or broadcast. NULL data means "not given".
+
+// Rows of q, k, v, out or lse. `batch` steps from page to page in a paged cache.
+typedef struct ak_rows {
+    char *data;
+    int64_t batch, token, head;
+    int32_t type;
+} ak_rows;
+
+// One value for each sequence, head or token: [inner] or [outer, inner].
+typedef struct ak_table {
+    const char *data;
+    int64_t outer, inner;
+} ak_table;
+
+// One value for each pair of a query and a key.
+typedef struct ak_pairs {
+    const char *data;
+    int64_t batch, head, query, key;
+    int32_t type;
+} ak_pairs;
+
+// Where the sequences lie, on the query side or the key side, and what is known of each token.
+typedef struct ak_side {
+    int32_t max_length; // no sequence is longer
+    int32_t tokens;     // the extent of the token axis, which packed sequences share
+    ak_table starts, lengths;
+    ak_table positions, segments, valid;
+} ak_side;
+
+typedef struct ak_attention {
+    int32_t batch, q_heads, kv_heads, group, head_size, value_size, compute_type;
+    ak_rows q, k, v, out, lse;
+    ak_side queries, keys;
+    ak_table page_table;
+    int32_t pages, page_size;
+
+    float scale, softcap;
+    ak_table bias_scale, alibi_slopes, sinks, k_scale, v_scale;
+    ak_pairs bias, mask;
+
+    int32_t q_offset;
+    int32_t window_left, window_right; // negative is no bound; `causal` is a right side of 0
+    int32_t causal_block, chunk;
+    ak_table key_limits;
+    bool align_end, batch_invariant;
+} ak_attention;
+
+AK_INLINE const char *ak_entry(const ak_table *table, int32_t outer, int32_t inner) {
+    return table->data + outer * table->outer + inner * table->inner;
+}
+
+AK_INLINE int32_t ak_int_at(const ak_table *table, int32_t outer, int32_t inner, int32_t absent) {
+    return table->data ? *(const int32_t *)ak_entry(table, outer, inner) : absent;
+}
+
+AK_INLINE float ak_head_value(const ak_table *table, int32_t head, float absent) {
+    return table->data ? *(const float *)ak_entry(table, 0, head) : absent;
+}
+
+// One side of one sequence: `rows` tokens from `start`, of which the first `length` are real.
+typedef struct ak_extent {
+    int32_t start, rows, length;
+} ak_extent;
+
+typedef struct ak_sequence {
+    int32_t index;
+    ak_extent q, kv;
+} ak_sequence;
+
+// Everything is clamped, since on a GPU nobody has checked the index tensors.
+AK_INLINE ak_extent ak_extent_at(const ak_side *side, int32_t b) {
+    ak_extent extent = {0, side->max_length, 0};
+    if (side->starts.data) {
+        extent.start = ak_clamp(ak_int_at(&side->starts, 0, b, 0), 0, side->tokens);
+        int32_t end = ak_clamp(ak_int_at(&side->starts, 0, b + 1, 0), extent.start, side->tokens);
+        extent.rows = ak_min(end - extent.start, side->max_length);
+    }
+    extent.length = ak_clamp(ak_int_at(&side->lengths, 0, b, extent.rows), 0, extent.rows);
+    return extent;
+}
+
+AK_INLINE ak_sequence ak_sequence_at(const ak_attention *p, int32_t b) {
+    ak_sequence sequence = {b, ak_extent_at(&p->queries, b), ak_extent_at(&p->keys, b)};
+    return sequence;
+}
+
+AK_INLINE char *ak_row(const ak_rows *rows, int32_t batch, int32_t token, int32_t head) {
+    return rows->data + batch * rows->batch + token * rows->token + head * rows->head;
+}
+
+// Row i of q, out or lse.
+AK_INLINE char *ak_query_row(const ak_rows *rows, const ak_sequence *s, int32_t i, int32_t head) {
+    return ak_row(rows, s->index, s->q.start + i, head);
+}
+
+AK_INLINE int32_t ak_page_at(const ak_attention *p, int32_t b, int32_t entry) {
+    return ak_clamp(ak_int_at(&p->page_table, b, entry, 0), 0, p->pages - 1);
+}
+
+// Row j of k or v.
+AK_INLINE const char *ak_key_row(const ak_attention *p, const ak_rows *rows, const ak_sequence *s, int32_t j,
+                                 int32_t head) {
+    if (!p->page_table.data) return ak_row(rows, s->index, s->kv.start + j, head);
+    return ak_row(rows, ak_page_at(p, s->index, j / p->page_size), j % p->page_size, head);
+}
+
+// The entry of bias or mask for query i and key 0.
+AK_INLINE const char *ak_pair_row(const ak_pairs *pairs, int32_t b, int32_t head, int32_t i) {
+    return pairs->data + b * pairs->batch + head * pairs->head + i * pairs->query;
+}
+
+// Ends a row's softmax, given the sum of exp(s - max) over its visible keys. Stores lse, and returns what the
+// accumulated values are multiplied by. A factor of 0 means that the row is zeros, whatever was accumulated.
+AK_INLINE float ak_finish_row(const ak_attention *p, const ak_sequence *s, int32_t i, int32_t head, float max,
+                              float sum, bool store_lse) {
+    float factor = 0, lse = -INFINITY;
+    if (i < s->q.length) {
+        lse = ak_head_value(&p->sinks, head, -INFINITY);
+        if (sum != 0) {
+            factor = p->v_scale.data ? ak_head_value(&p->v_scale, head / p->group, 1) : 1;
+            if (p->sinks.data) {
+                float top = fmaxf(max, lse), share = expf(max - top);
+                sum = sum * share + expf(lse - top);
+                factor *= share;
+                max = top;
+            }
+            factor /= sum;
+            if (p->lse.data) lse = max + logf(sum);
+        }
+    }
+    if (store_lse && p->lse.data) *(float *)ak_query_row(&p->lse, s, i, head) = lse;
+    return factor;
+}

@@ -1,0 +1,62 @@
+// The table that a back end fills. It knows nothing of the public argument structs.
+#pragma once
+
+#include "core/attention.h"
+#include "core/error.h"
+
+typedef struct ak_device {
+    int32_t index;
+    int32_t processors;   // CPU threads, or a GPU's multiprocessors
+    int32_t level;        // the instruction set in use, as the back end numbers them
+    int32_t shared_bytes; // the most shared memory that a GPU block may have
+    int64_t cache_bytes;  // a GPU's L2
+    const void *state;    // the back end's own
+    char description[320];
+} ak_device;
+
+// Where a call runs and reports.
+typedef struct ak_call {
+    const ak_device *device;
+    void *stream;
+    char *workspace; // as large as the plan asked, and aligned to AK_WORKSPACE_ALIGNMENT
+    ak_error *error;
+} ak_call;
+
+enum { AK_WORKSPACE_ALIGNMENT = 256 };
+
+// What a back end decides from host-side bounds alone.
+typedef struct ak_plan {
+    const char *kernel;
+    int64_t workspace_bytes;
+} ak_plan;
+
+typedef struct ak_backend_table {
+    // These two guard against a module from another build.
+    const char *version;
+    size_t problem_bytes;
+
+    // Fills the device, given its index and the requested processors.
+    ak_status (*open)(ak_device *device, ak_error *error);
+    void (*close)(ak_device *device); // NULL where there is nothing to close
+
+    // Whether kernels can address this memory. NULL where they always can.
+    bool (*reaches)(const ak_device *device, const void *memory);
+    // Scratch is taken and released in the stream's order; other memory at once.
+    ak_status (*allocate)(const ak_call *call, size_t bytes, bool scratch, void **memory);
+    void (*release)(const ak_call *call, void *memory, bool scratch);
+    ak_status (*copy)(const ak_call *call, void *to, const void *from, size_t bytes);
+    ak_status (*synchronize)(const ak_call *call);
+
+    ak_plan (*plan_attention)(const ak_device *device, const ak_attention *problem);
+    ak_status (*attention)(const ak_call *call, const ak_attention *problem);
+} ak_backend_table;
+
+// The one symbol that a GPU module exports.
+#define AK_MODULE_SYMBOL "ak_module_table"
+
+// Lays out a workspace: returns the offset of a new part and moves the end past it.
+AK_INLINE int64_t ak_reserve(int64_t *end, int64_t bytes) {
+    int64_t offset = *end;
+    *end += ak_round_up(bytes, AK_WORKSPACE_ALIGNMENT);
+    return offset;
+}

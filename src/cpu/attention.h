@@ -1,0 +1,6 @@
+#pragma once
+
+#include "core/backend.h"
+
+ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *problem);
+ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem);

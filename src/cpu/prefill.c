@@ -1,0 +1,210 @@
+// Attention for many query rows. Queries lie along the vector lanes, so a row's maximum and sum need no
+// shuffles, and both products broadcast single values of K and V straight from their rows.
+#include "cpu/rules.h"
+
+// A panel of query rows and its running softmax.
+typedef struct tile {
+    panel_row max, sum;
+    panel_row *q, *out; // [channel][lane]
+    int vectors;
+    query_lanes queries;
+} tile;
+
+// A block of K or V as floats, converted once for all of a task's tiles.
+typedef struct packed_rows {
+    float *values;
+    int stride;
+    int32_t first;
+} packed_rows;
+
+static int whole_vectors(int size) { return (int)ak_round_up(size, VEC_LANES); }
+
+// An odd number of cache lines, so that walking down a column meets every cache set.
+static int packed_stride(int size) { return (int)(ak_ceil_div(size, 16) | 1) * 16; }
+
+static int64_t scratch_bytes(const ak_attention *p, int32_t rows) {
+    size_t panels = (size_t)(whole_vectors(p->head_size) + whole_vectors(p->value_size)) * sizeof(panel_row);
+    size_t packed = (size_t)(packed_stride(p->head_size) + packed_stride(p->value_size)) * sizeof(float);
+    return ak_ceil_div(rows, PANEL_WIDTH) * (int64_t)(sizeof(tile) + panels) +
+           (int64_t)(KEY_BLOCK * (packed + sizeof(panel_row)));
+}
+
+static void *take(char **scratch, size_t bytes) {
+    *scratch += bytes;
+    return *scratch - bytes;
+}
+
+// Transposes `rows` x `columns` floats, both whole vectors.
+static void transpose(float *to, int to_stride, const float *from, int from_stride, int rows, int columns) {
+    for (int row = 0; row < rows; row += VEC_LANES)
+        for (int column = 0; column < columns; column += VEC_LANES) {
+            vec block[VEC_LANES];
+            unrolled_for (int i = 0; i < VEC_LANES; i++) block[i] = vec_load(from + (row + i) * from_stride + column);
+            vec_transpose(block);
+            unrolled_for (int i = 0; i < VEC_LANES; i++) vec_store(to + (column + i) * to_stride + row, block[i]);
+        }
+}
+
+static void begin_tile(tile *t, const ak_attention_task *task, const packed_rows *staging) {
+    const ak_attention *p = task->problem;
+    const query_lanes *q = &t->queries;
+    int lanes = t->vectors * VEC_LANES, channels = whole_vectors(p->head_size);
+    float scale = p->scale * ak_head_value(&p->k_scale, task->kv_head, 1);
+    for (int lane = 0; lane < lanes; lane++)
+        read_row(p->q.type, staging->values + lane * staging->stride,
+                 ak_query_row(&p->q, &task->sequence, q->token[lane], q->head[lane]), p->head_size);
+    transpose((float *)t->q, PANEL_WIDTH, staging->values, staging->stride, lanes, channels);
+    for (int v = 0; v < t->vectors; v++) {
+        for (int d = 0; d < p->head_size; d++) t->q[d][v] *= scale;
+        t->max[v] = vec_splat(-INFINITY);
+        t->sum[v] = vec_splat(0);
+    }
+    memset(t->out, 0, (size_t)p->value_size * sizeof(panel_row));
+}
+
+static void finish_tile(const tile *t, const ak_attention_task *task, const packed_rows *staging) {
+    const ak_attention *p = task->problem;
+    const query_lanes *q = &t->queries;
+    transpose(staging->values, staging->stride, (const float *)t->out, PANEL_WIDTH, whole_vectors(p->value_size),
+              t->vectors * VEC_LANES);
+    for (int lane = 0; lane < q->count; lane++) {
+        int v = lane / VEC_LANES, i = lane % VEC_LANES;
+        float factor =
+            ak_finish_row(p, &task->sequence, q->token[lane], q->head[lane], t->max[v][i], t->sum[v][i], true);
+        write_row(p->out.type, ak_query_row(&p->out, &task->sequence, q->token[lane], q->head[lane]),
+                  staging->values + lane * staging->stride, p->value_size, factor);
+    }
+}
+
+static void pack(packed_rows *to, const ak_attention_task *task, const ak_rows *rows, int size, ak_range keys) {
+    enum { ROWS_AHEAD = 8 }; // token-major rows lie a page apart, where the hardware does not prefetch
+    int bytes = ak_row_bytes(rows->type, size);
+    to->first = keys.begin;
+    for (int32_t j = keys.begin; j < keys.end; j++) {
+        if (j < keys.end - ROWS_AHEAD) {
+            const char *ahead = ak_key_row(task->problem, rows, &task->sequence, j + ROWS_AHEAD, task->kv_head);
+            for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(ahead + offset);
+        }
+        read_row(rows->type, to->values + (j - keys.begin) * to->stride,
+                 ak_key_row(task->problem, rows, &task->sequence, j, task->kv_head), size);
+    }
+}
+
+static const float *packed_row(const packed_rows *rows, int32_t j) {
+    return rows->values + (j - rows->first) * rows->stride;
+}
+
+static void add_dense_terms(panel_row *scores, const tile *t, const ak_attention_task *task, ak_range keys) {
+    int count = keys.end - keys.begin;
+    float by_lane[VEC_LANES][KEY_BLOCK];
+    vec by_key[KEY_BLOCK];
+    for (int v = 0; v < t->vectors; v++) {
+        for (int i = 0; i < VEC_LANES; i++) read_dense_terms(by_lane[i], task, &t->queries, v * VEC_LANES + i, keys);
+        transpose((float *)by_key, VEC_LANES, by_lane[0], KEY_BLOCK, VEC_LANES, whole_vectors(count));
+        for (int j = 0; j < count; j++) scores[j][v] = add_terms(scores[j][v], by_key[j]);
+    }
+}
+
+static void apply_rules(panel_row *scores, const tile *t, const ak_attention_task *task, ak_range keys,
+                        tile_marks marks) {
+    const ak_attention *p = task->problem;
+    int lanes = t->vectors * VEC_LANES;
+    for (int j = 0; j < keys.end - keys.begin && p->softcap != 0; j++)
+        for (int v = 0; v < t->vectors; v++) scores[j][v] = cap_scores(scores[j][v], p->softcap);
+    if (p->alibi_slopes.data) apply_alibi((float *)scores, PANEL_WIDTH, lanes, task, &t->queries, keys);
+    if (marks.dense & AK_SOME_ALTERED) add_dense_terms(scores, t, task, keys);
+    if (marks.tokens & AK_SOME_ALTERED) hide_unseen((float *)scores, PANEL_WIDTH, lanes, task, &t->queries, keys);
+}
+
+// Turns scores into weights, and says how much of the earlier result to keep.
+AK_INLINE void softmax(panel_row *scores, int count, tile *t, vec *keep, int vectors) {
+    panel_row max, sum;
+    unrolled_for (int v = 0; v < vectors; v++) max[v] = t->max[v];
+    for (int j = 0; j < count; j++)
+        unrolled_for (int v = 0; v < vectors; v++) max[v] = vec_max(scores[j][v], max[v]);
+    unrolled_for (int v = 0; v < vectors; v++) {
+        vec earlier = t->max[v];
+        t->max[v] = max[v];
+        max[v] = vec_max(max[v], vec_splat(-FLT_MAX)); // a row with nothing visible yet must not compute -inf + inf
+        keep[v] = vec_exp(earlier - max[v]);
+        sum[v] = vec_splat(0);
+    }
+    for (int j = 0; j < count; j++)
+        unrolled_for (int v = 0; v < vectors; v++) sum[v] += scores[j][v] = vec_exp(scores[j][v] - max[v]);
+    unrolled_for (int v = 0; v < vectors; v++) t->sum[v] = vec_fma(t->sum[v], keep[v], sum[v]);
+}
+
+// One block of keys and the room to work on it.
+typedef struct key_block {
+    packed_rows k, v;
+    panel_row *scores;
+} key_block;
+
+AK_INLINE void attend(tile *t, const ak_attention_task *task, const key_block *block, ak_range keys, tile_marks marks,
+                      int vectors) {
+    const ak_attention *p = task->problem;
+    const packed_rows *k = &block->k, *v = &block->v;
+    panel_row *scores = block->scores, keep;
+    int count = keys.end - keys.begin;
+    multiply((product){scores, NULL, packed_row(k, keys.begin), k->stride, 1, t->q, count, p->head_size}, vectors);
+    apply_rules(scores, t, task, keys, marks);
+    softmax(scores, count, t, keep, vectors);
+    multiply((product){t->out, keep, packed_row(v, keys.begin), 1, v->stride, scores, p->value_size, count}, vectors);
+}
+
+static int vectors_for(int rows) {
+    if (rows <= VEC_LANES) return 1;
+    return rows <= PANEL_WIDTH / 2 ? PANEL_VECTORS / 2 : PANEL_VECTORS;
+}
+
+static __attribute__((noinline)) void step(tile *t, const ak_attention_task *task, const key_block *block,
+                                           ak_range keys, tile_marks marks) {
+    if (t->vectors == 1)
+        attend(t, task, block, keys, marks, 1);
+    else if (t->vectors == PANEL_VECTORS)
+        attend(t, task, block, keys, marks, PANEL_VECTORS);
+    else
+        attend(t, task, block, keys, marks, PANEL_VECTORS / 2);
+}
+
+static void run(const ak_attention_task *task, char *scratch) {
+    const ak_attention *p = task->problem;
+    int tile_count = (int)ak_ceil_div(task->rows, PANEL_WIDTH);
+    tile *tiles = take(&scratch, (size_t)tile_count * sizeof(tile));
+    key_block block = {.k.stride = packed_stride(p->head_size), .v.stride = packed_stride(p->value_size)};
+    block.scores = take(&scratch, KEY_BLOCK * sizeof(panel_row));
+    block.k.values = take(&scratch, KEY_BLOCK * (size_t)block.k.stride * sizeof(float));
+    block.v.values = take(&scratch, KEY_BLOCK * (size_t)block.v.stride * sizeof(float));
+
+    ak_range reach = {INT32_MAX, 0};
+    for (int n = 0; n < tile_count; n++) {
+        tile *t = &tiles[n];
+        int rows = ak_min(PANEL_WIDTH, task->rows - n * PANEL_WIDTH);
+        t->q = take(&scratch, (size_t)whole_vectors(p->head_size) * sizeof(panel_row));
+        t->out = take(&scratch, (size_t)whole_vectors(p->value_size) * sizeof(panel_row));
+        t->vectors = vectors_for(rows);
+        gather_queries(&t->queries, task, task->first_row + (int64_t)n * PANEL_WIDTH, rows);
+        begin_tile(t, task, &block.k);
+        reach = (ak_range){ak_min(reach.begin, t->queries.reach.begin), ak_max(reach.end, t->queries.reach.end)};
+    }
+
+    // Blocks start at multiples of their size, so a tile's bits do not depend on which tiles share its task.
+    for (int64_t start = reach.begin - reach.begin % KEY_BLOCK; start < reach.end; start += KEY_BLOCK) {
+        ak_range wanted = {ak_max((int32_t)start, reach.begin), (int32_t)ak_min64(start + KEY_BLOCK, reach.end)};
+        bool packed = false;
+        for (tile *t = tiles; t < tiles + tile_count; t++) {
+            ak_range keys = intersect(wanted, t->queries.reach);
+            tile_marks marks = mark_tile(task, &t->queries, keys);
+            if (!is_visible(marks)) continue;
+            if (!packed) {
+                pack(&block.k, task, &p->k, p->head_size, wanted);
+                pack(&block.v, task, &p->v, p->value_size, wanted);
+                packed = true;
+            }
+            step(t, task, &block, keys, marks);
+        }
+    }
+    for (int n = 0; n < tile_count; n++) finish_tile(&tiles[n], task, &block.v);
+}
+
+const ak_cpu_kernel AK_FOR_ISA(ak_prefill) = {"cpu-prefill-" AK_ISA_NAME, PANEL_WIDTH, scratch_bytes, run};

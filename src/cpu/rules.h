@@ -1,0 +1,130 @@
+// Applies bias and visibility to scores that are laid out [key][lane], with one query row in each lane.
+#pragma once
+
+#include "core/visibility.h"
+#include "cpu/kernels.h"
+#include "cpu/product.h"
+#include "cpu/rows.h"
+
+enum { KEY_BLOCK = 128 };
+
+// The rules of up to a panel of query rows. Spare lanes repeat the last row.
+typedef struct query_lanes {
+    int count;
+    ak_query_span span;
+    ak_range reach;
+    int32_t token[PANEL_WIDTH], head[PANEL_WIDTH];
+    int32_t position[PANEL_WIDTH], first[PANEL_WIDTH], last[PANEL_WIDTH], limit[PANEL_WIDTH], segment[PANEL_WIDTH];
+    float slope[PANEL_WIDTH];
+} query_lanes;
+
+static inline void gather_queries(query_lanes *q, const ak_attention_task *task, int64_t first_row, int count) {
+    const ak_attention *p = task->problem;
+    int32_t token = (int32_t)(first_row / p->group), member = (int32_t)(first_row % p->group);
+    for (int lane = 0; lane < PANEL_WIDTH; lane++) {
+        ak_query query = ak_query_at(p, &task->sequence, token);
+        q->token[lane] = token;
+        q->head[lane] = task->kv_head * p->group + member;
+        q->position[lane] = query.position;
+        q->first[lane] = query.first;
+        q->last[lane] = query.last;
+        q->limit[lane] = query.limit;
+        q->segment[lane] = query.segment;
+        q->slope[lane] = ak_head_value(&p->alibi_slopes, q->head[lane], 0);
+        if (lane + 1 < count && ++member == p->group) member = 0, token++;
+    }
+    q->count = count;
+    q->span = ak_span_of_queries(p, &task->sequence, q->token[0], token);
+    q->reach = ak_reach(p, &q->span);
+}
+
+AK_INLINE ak_range intersect(ak_range a, ak_range b) {
+    return (ak_range){ak_max(a.begin, b.begin), ak_min(a.end, b.end)};
+}
+
+static inline ak_key_span span_of_keys(const ak_attention_task *task, ak_range keys) {
+    const ak_attention *p = task->problem;
+    ak_key_span span = ak_span_of_key(ak_key_at(p, &task->sequence, keys.end - 1));
+    int32_t end = ak_has_token_rules(&p->keys) ? keys.end - 1 : keys.begin + 1;
+    for (int32_t j = keys.begin; j < end; j++)
+        span = ak_join_keys(span, ak_span_of_key(ak_key_at(p, &task->sequence, j)));
+    return span;
+}
+
+// What bias and mask add to one lane's scores; -inf hides a key.
+static inline void read_dense_terms(float *restrict terms, const ak_attention_task *task, const query_lanes *q,
+                                    int lane, ak_range keys) {
+    const ak_attention *p = task->problem;
+    int32_t b = task->sequence.index, head = q->head[lane], count = keys.end - keys.begin;
+    if (p->bias.data) {
+        const char *bias = ak_pair_row(&p->bias, b, head, q->token[lane]) + keys.begin * p->bias.key;
+        if (p->bias.key == ak_unit_bytes(p->bias.type))
+            read_row(p->bias.type, terms, bias, count);
+        else
+            for (int j = 0; j < count; j++) terms[j] = ak_read(p->bias.type, bias + j * p->bias.key, 0);
+        float scale = ak_head_value(&p->bias_scale, head, 1);
+        for (int j = 0; j < count && scale != 1; j++) terms[j] = ak_scale_bias(terms[j], scale);
+    } else {
+        memset(terms, 0, (size_t)count * sizeof *terms);
+    }
+    if (p->mask.data) {
+        int64_t step = p->mask.key;
+        const char *mask = ak_pair_row(&p->mask, b, head, q->token[lane]) + keys.begin * step;
+        for (int j = 0; j < count; j++) terms[j] = mask[j * step] ? terms[j] : -INFINITY;
+    }
+}
+
+static inline int mark_dense(const ak_attention_task *task, const query_lanes *q, ak_range keys) {
+    const ak_attention *p = task->problem;
+    bool by_head = p->bias.head || p->mask.head || p->bias_scale.inner, by_token = p->bias.query || p->mask.query;
+    int marks = 0;
+    for (int lane = 0; lane < q->count && marks != AK_MIXED; lane++) {
+        if (lane && !by_head && (!by_token || q->token[lane] == q->token[lane - 1])) continue;
+        float terms[KEY_BLOCK];
+        read_dense_terms(terms, task, q, lane, keys);
+        for (int j = 0; j < keys.end - keys.begin; j++) marks |= ak_mark_term(terms[j]);
+    }
+    return marks;
+}
+
+// The marks of a tile, kept apart for the two passes that may follow.
+typedef struct tile_marks {
+    int tokens, dense;
+} tile_marks;
+
+static inline tile_marks mark_tile(const ak_attention_task *task, const query_lanes *q, ak_range keys) {
+    if (keys.begin >= keys.end) return (tile_marks){0, 0};
+    ak_key_span span = span_of_keys(task, keys);
+    int tokens = ak_mark_tile(&q->span, &span);
+    bool reads_dense = tokens & AK_SOME_VISIBLE && ak_has_dense_rules(task->problem);
+    return (tile_marks){tokens, reads_dense ? mark_dense(task, q, keys) : AK_SOME_VISIBLE};
+}
+
+AK_INLINE bool is_visible(tile_marks marks) { return marks.tokens & marks.dense & AK_SOME_VISIBLE; }
+
+// The passes below see scores as rows of `width` floats, the first `lanes` of which count.
+
+AK_INLINE void apply_alibi(float *restrict scores, int width, int lanes, const ak_attention_task *task,
+                           const query_lanes *restrict q, ak_range keys) {
+    for (int32_t j = keys.begin; j < keys.end; j++, scores += width) {
+        int32_t position = ak_key_at(task->problem, &task->sequence, j).position;
+        for (int lane = 0; lane < lanes; lane++)
+            scores[lane] -= q->slope[lane] * ak_distance(q->position[lane], position);
+    }
+}
+
+AK_INLINE void hide_unseen(float *restrict scores, int width, int lanes, const ak_attention_task *task,
+                           const query_lanes *restrict q, ak_range keys) {
+    for (int32_t j = keys.begin; j < keys.end; j++, scores += width) {
+        ak_key key = ak_key_at(task->problem, &task->sequence, j);
+        for (int lane = 0; lane < lanes; lane++) {
+            ak_query query = {0, q->first[lane], q->last[lane], q->limit[lane], q->segment[lane]};
+            scores[lane] = ak_sees(query, key) ? scores[lane] : -INFINITY;
+        }
+    }
+}
+
+// Selecting, where adding -inf would do, keeps a hidden key's NaN out.
+AK_INLINE vec add_terms(vec scores, vec terms) { return vec_select(terms == -INFINITY, terms, scores + terms); }
+
+AK_INLINE vec cap_scores(vec scores, float cap) { return cap * vec_tanh(scores * (1 / cap)); }

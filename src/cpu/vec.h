@@ -1,0 +1,71 @@
+// The vector vocabulary of the kernels. A file that includes it is compiled once for each ISA, with AK_ISA
+// and AK_ISA_NAME set to its name and AK_ISA_HEADER to its header in vec/. That header defines `vec`, which has C's
+// arithmetic operators, and the few operations that need the ISA's own instructions:
+//   vec_max(a, b)              b where either is NaN
+//   vec_zip(a, b, low, high)   a0 b0 a1 b1 ..., in two vectors
+#pragma once
+
+#include "core/formats.h"
+
+#include AK_ISA_HEADER
+
+#define AK_PASTE_(a, b) a##_##b
+#define AK_PASTE(a, b) AK_PASTE_(a, b)
+#define AK_FOR_ISA(name) AK_PASTE(name, AK_ISA)
+
+#define unrolled_for _Pragma("GCC unroll 32") for
+
+typedef int32_t vec_mask __attribute__((vector_size(sizeof(vec)))); // what comparing vectors gives
+typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
+
+AK_INLINE vec vec_load(const void *from) {
+    vec x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+AK_INLINE void vec_store(void *to, vec x) { memcpy(to, &x, sizeof x); }
+
+AK_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
+    return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));
+}
+
+// 2^f - 1 for |f| <= 1/2: the degree-5 fit of least relative error in 2^f, which is 9e-8.
+AK_INLINE vec vec_exp2m1(vec f) {
+    vec y = vec_fma(f, vec_splat(0.00132647272f), vec_splat(0.00967151281f));
+    y = vec_fma(f, y, vec_splat(0.0555073374f));
+    y = vec_fma(f, y, vec_splat(0.240222421f));
+    return f * vec_fma(f, y, vec_splat(0.693146978f));
+}
+
+// Splits e^x into power * (1 + rest), for x from -87 to 88.
+AK_INLINE vec vec_exp_parts(vec x, vec *power) {
+    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
+    const float rounder = 12582912.0f + 127;
+    vec rounded = vec_fma(x, vec_splat(AK_LOG2E), vec_splat(rounder));
+    *power = (vec)((vec_bits)rounded << 23);
+    return vec_exp2m1(vec_fma(x, vec_splat(AK_LOG2E), rounder - rounded));
+}
+
+// e^x for x <= 88. It gives 0 below e^-70, since products with subnormal weights are very slow.
+AK_INLINE vec vec_exp(vec x) {
+    vec power, rest = vec_exp_parts(x, &power);
+    return vec_select(x < -70.0f, vec_splat(0), vec_fma(rest, power, power));
+}
+
+// Through e^2x - 1, which keeps small arguments accurate however large the cap.
+AK_INLINE vec vec_tanh(vec x) {
+    vec bounded = -vec_max(vec_splat(-20), -vec_max(vec_splat(-20), x + x));
+    vec power, rest = vec_exp_parts(bounded, &power);
+    vec growth = vec_fma(rest, power, power - 1);
+    return growth / (growth + 2);
+}
+
+AK_INLINE void vec_transpose(vec rows[VEC_LANES]) {
+    unrolled_for (int round = 1; round < VEC_LANES; round *= 2) {
+        vec zipped[VEC_LANES];
+        unrolled_for (int i = 0; i < VEC_LANES / 2; i++)
+            vec_zip(rows[i], rows[i + VEC_LANES / 2], &zipped[2 * i], &zipped[2 * i + 1]);
+        unrolled_for (int i = 0; i < VEC_LANES; i++) rows[i] = zipped[i];
+    }
+}

@@ -1,0 +1,29 @@
+// Any CPU: the compiler maps vectors of 4 floats onto whatever the target has.
+#pragma once
+
+enum { VEC_LANES = 4, VEC_REGISTERS = 16 };
+typedef float vec __attribute__((vector_size(16)));
+
+AK_INLINE vec vec_splat(float x) { return (vec){x, x, x, x}; }
+AK_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
+
+AK_INLINE vec vec_max(vec a, vec b) {
+    for (int i = 0; i < VEC_LANES; i++) a[i] = a[i] > b[i] ? a[i] : b[i];
+    return a;
+}
+
+AK_INLINE void vec_zip(vec a, vec b, vec *low, vec *high) {
+    *low = (vec){a[0], b[0], a[1], b[1]};
+    *high = (vec){a[2], b[2], a[3], b[3]};
+}
+
+AK_INLINE vec vec_load_as(int32_t type, const void *from) {
+    return (vec){ak_read(type, from, 0), ak_read(type, from, 1), ak_read(type, from, 2), ak_read(type, from, 3)};
+}
+
+AK_INLINE vec vec_load_f16(const void *from) { return vec_load_as(AK_F16, from); }
+AK_INLINE vec vec_load_bf16(const void *from) { return vec_load_as(AK_BF16, from); }
+
+AK_INLINE void vec_store_f16(void *to, vec x) {
+    for (int i = 0; i < VEC_LANES; i++) ak_write(AK_F16, to, i, x[i]);
+}

@@ -1,0 +1,69 @@
+// Pins the layout of the public structs on 64-bit targets. A field may be added at the end; none may move.
+#include <attnkit/attnkit.h>
+
+#include <stddef.h>
+
+#if UINTPTR_MAX == UINT64_MAX
+#define AT(type, field, offset) _Static_assert(offsetof(type, field) == (offset), #type "." #field " moved")
+#define SIZE(type, bytes) _Static_assert(sizeof(type) == (bytes), #type " changed size")
+
+AT(ak_tensor, data, 0);
+AT(ak_tensor, type, 8);
+AT(ak_tensor, rank, 12);
+AT(ak_tensor, shape, 16);
+AT(ak_tensor, stride, 48);
+SIZE(ak_tensor, 80);
+
+AT(ak_context_args, struct_size, 0);
+AT(ak_context_args, backend, 8);
+AT(ak_context_args, device, 12);
+AT(ak_context_args, threads, 16);
+AT(ak_context_args, checked, 20);
+SIZE(ak_context_args, 24);
+
+AT(ak_attention_args, struct_size, 0);
+AT(ak_attention_args, q, 8);
+AT(ak_attention_args, k, 88);
+AT(ak_attention_args, v, 168);
+AT(ak_attention_args, out, 248);
+AT(ak_attention_args, lse, 328);
+AT(ak_attention_args, stream, 408);
+AT(ak_attention_args, workspace, 416);
+AT(ak_attention_args, workspace_size, 424);
+AT(ak_attention_args, cu_seqlens_q, 432);
+AT(ak_attention_args, cu_seqlens_k, 512);
+AT(ak_attention_args, page_table, 592);
+AT(ak_attention_args, q_lengths, 672);
+AT(ak_attention_args, kv_lengths, 752);
+AT(ak_attention_args, max_q_length, 832);
+AT(ak_attention_args, max_kv_length, 836);
+AT(ak_attention_args, scale, 840);
+AT(ak_attention_args, has_scale, 844);
+AT(ak_attention_args, softcap, 848);
+AT(ak_attention_args, compute_type, 852);
+AT(ak_attention_args, bias, 856);
+AT(ak_attention_args, bias_scale, 936);
+AT(ak_attention_args, alibi_slopes, 1016);
+AT(ak_attention_args, sinks, 1096);
+AT(ak_attention_args, k_scale, 1176);
+AT(ak_attention_args, v_scale, 1256);
+AT(ak_attention_args, align, 1336);
+AT(ak_attention_args, q_offset, 1340);
+AT(ak_attention_args, q_positions, 1344);
+AT(ak_attention_args, kv_positions, 1424);
+AT(ak_attention_args, causal, 1504);
+AT(ak_attention_args, causal_block, 1508);
+AT(ak_attention_args, window_left, 1512);
+AT(ak_attention_args, has_window_left, 1516);
+AT(ak_attention_args, window_right, 1520);
+AT(ak_attention_args, has_window_right, 1524);
+AT(ak_attention_args, chunk, 1528);
+AT(ak_attention_args, batch_invariant, 1532);
+AT(ak_attention_args, q_segment_ids, 1536);
+AT(ak_attention_args, kv_segment_ids, 1616);
+AT(ak_attention_args, q_valid, 1696);
+AT(ak_attention_args, kv_valid, 1776);
+AT(ak_attention_args, key_limits, 1856);
+AT(ak_attention_args, mask, 1936);
+SIZE(ak_attention_args, 2016);
+#endif

@@ -1,0 +1,97 @@
+#include "dispatch/context.h"
+
+#include "cpu/backend.h"
+#include "dispatch/module.h"
+#include "dispatch/status.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <strings.h>
+
+enum { MAX_THREADS = 1024 };
+
+static const char *const backend_names[] = {"auto", "cpu", "cuda", "hip"};
+
+static ak_status open_backend(ak_backend backend, const ak_context_args *args, ak_context *context) {
+    *context = (ak_context){.backend = backend, .table = &ak_cpu_table, .checked = args->checked};
+    context->device.index = args->device;
+    context->device.processors = args->threads;
+    if (backend != AK_BACKEND_CPU) AK_TRY(ak_load_module(backend_names[backend], &context->table));
+    return context->table->open(&context->device, ak_thread_error());
+}
+
+static ak_status backend_from_environment(ak_backend *backend) {
+    const char *name = getenv("ATTNKIT_BACKEND");
+    if (!name || !*name) return AK_OK;
+    for (size_t i = 0; i < AK_COUNT(backend_names); i++)
+        if (!strcasecmp(name, backend_names[i])) {
+            *backend = (ak_backend)i;
+            return AK_OK;
+        }
+    return AK_REFUSE(AK_INVALID, "ATTNKIT_BACKEND is \"%.64s\"; expected auto, cpu, cuda or hip", name);
+}
+
+static ak_status open_context(const ak_context_args *args, ak_context *context) {
+    AK_REQUIRE(args->backend >= AK_BACKEND_AUTO && args->backend <= AK_BACKEND_HIP,
+               "backend is %d; expected an ak_backend", args->backend);
+    AK_REQUIRE(args->device >= 0, "device is %d; expected 0 or more", args->device);
+    AK_REQUIRE(args->threads >= 0 && args->threads <= MAX_THREADS, "threads is %d; expected 0 to %d", args->threads,
+               MAX_THREADS);
+    ak_backend backend = (ak_backend)args->backend;
+    if (backend == AK_BACKEND_AUTO) AK_TRY(backend_from_environment(&backend));
+    if (backend != AK_BACKEND_AUTO) return open_backend(backend, args, context);
+    for (backend = AK_BACKEND_CUDA; backend <= AK_BACKEND_HIP; backend++) {
+        ak_status status = open_backend(backend, args, context);
+        if (status != AK_UNSUPPORTED) return status;
+    }
+    return open_backend(AK_BACKEND_CPU, args, context);
+}
+
+ak_status ak_context_create(const ak_context_args *given, ak_context **context) {
+    AK_REQUIRE(context, "context is NULL; expected a place for the result");
+    ak_context_args args = {0};
+    if (given) AK_TRY(ak_read_args(&args, sizeof args, given));
+    ak_context *made = malloc(sizeof *made);
+    if (!made) return AK_REFUSE(AK_OUT_OF_MEMORY, "no memory for a context");
+    ak_status status = open_context(&args, made);
+    if (status == AK_OK)
+        *context = made;
+    else
+        free(made);
+    return status;
+}
+
+void ak_context_destroy(ak_context *context) {
+    if (context && context->table->close) context->table->close(&context->device);
+    free(context);
+}
+
+static struct {
+    ak_context context;
+    ak_status status;
+    ak_error error;
+} fallback;
+
+static void open_default_context(void) {
+    fallback.status = open_backend(AK_BACKEND_CPU, &(ak_context_args){0}, &fallback.context);
+    fallback.error = *ak_thread_error();
+}
+
+ak_status ak_resolve_context(const ak_context **context) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (*context) return AK_OK;
+    pthread_once(&once, open_default_context);
+    *context = &fallback.context;
+    if (fallback.status != AK_OK) *ak_thread_error() = fallback.error;
+    return fallback.status;
+}
+
+ak_call ak_call_on(const ak_context *context, void *stream) {
+    return (ak_call){.device = &context->device, .stream = stream, .error = ak_thread_error()};
+}
+
+ak_backend ak_context_backend(const ak_context *context) { return context ? context->backend : AK_BACKEND_CPU; }
+
+const char *ak_context_description(const ak_context *context) {
+    return ak_resolve_context(&context) == AK_OK ? context->device.description : fallback.error.text;
+}

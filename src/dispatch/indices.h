@@ -1,0 +1,23 @@
+// Checks on the values in index tensors. They run on the CPU, and on a GPU in a checked context.
+#pragma once
+
+#include "dispatch/tensor.h"
+
+// Host copies of a call's index tensors; on the CPU, the tensors themselves.
+typedef struct ak_mirror {
+    const ak_context *context;
+    const ak_operands *operands;
+    void *stream;
+    int count;
+    void *copies[16];
+} ak_mirror;
+
+static inline bool ak_checks_indices(const ak_context *context) {
+    return context->backend == AK_BACKEND_CPU || context->checked;
+}
+
+// Points the table at memory that the host can read, until the mirror is closed.
+ak_status ak_mirror_table(ak_mirror *mirror, ak_table *table);
+void ak_close_mirror(ak_mirror *mirror);
+
+ak_status ak_check_attention_indices(ak_mirror *mirror, ak_attention problem);

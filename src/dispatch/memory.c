@@ -1,0 +1,31 @@
+// The public memory calls.
+#include "dispatch/context.h"
+#include "dispatch/status.h"
+
+ak_status ak_allocate(const ak_context *context, uint64_t bytes, void **memory) {
+    AK_REQUIRE(memory, "memory is NULL; expected a place for the result");
+    AK_TRY(ak_resolve_context(&context));
+    if (bytes > PTRDIFF_MAX) return AK_REFUSE(AK_OUT_OF_MEMORY, "bytes is %" PRIu64 "; no device has as many", bytes);
+    ak_call call = ak_call_on(context, NULL);
+    return context->table->allocate(&call, bytes ? bytes : 1, false, memory);
+}
+
+void ak_free(const ak_context *context, void *memory) {
+    if (!memory || ak_resolve_context(&context) != AK_OK) return;
+    ak_call call = ak_call_on(context, NULL);
+    context->table->release(&call, memory, false);
+}
+
+ak_status ak_copy(const ak_context *context, void *to, const void *from, uint64_t bytes, void *stream) {
+    AK_TRY(ak_resolve_context(&context));
+    if (!bytes) return AK_OK;
+    AK_REQUIRE(to && from, "%s is NULL", to ? "from" : "to");
+    ak_call call = ak_call_on(context, stream);
+    return context->table->copy(&call, to, from, bytes);
+}
+
+ak_status ak_synchronize(const ak_context *context, void *stream) {
+    AK_TRY(ak_resolve_context(&context));
+    ak_call call = ak_call_on(context, stream);
+    return context->table->synchronize(&call);
+}
