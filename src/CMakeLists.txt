@@ -1,0 +1,20 @@
+find_package(OpenMP REQUIRED COMPONENTS C)
+
+add_library(attnkit SHARED
+  dispatch/abi.c dispatch/attention.c dispatch/attention_args.c dispatch/context.c dispatch/indices.c
+  dispatch/memory.c dispatch/module.c dispatch/status.c dispatch/tensor.c
+  cpu/attention.c cpu/backend.c cpu/threads.c)
+add_library(attnkit::attnkit ALIAS attnkit)
+attnkit_add_isa_sources(attnkit cpu/prefill.c)
+target_include_directories(attnkit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
+target_link_libraries(attnkit PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+set_target_properties(attnkit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+list(JOIN ATTNKIT_ISAS ", " isa_names)
+message(STATUS "attnkit: CPU kernels for ${isa_names}")
+
+install(TARGETS attnkit)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ TYPE INCLUDE)
+
+if(ATTNKIT_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()

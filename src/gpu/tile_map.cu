@@ -1,0 +1,85 @@
+#include AK_TILE_HEADER
+
+#include "gpu/tile_map.cuh"
+
+namespace ak {
+namespace {
+
+struct MapJob {
+    ak_attention problem;
+    TileMap map;
+};
+
+struct Cell {
+    ak_sequence sequence;
+    int head, token, tokens, key, keys;
+};
+
+// A real bias is known to be mixed after its first rows, so only masks are read whole.
+DEVICE int mark_dense(const ak_attention &p, const Cell &cell) {
+    constexpr int kRowsInFlight = 8;
+    int b = cell.sequence.index, rows = p.bias.query || p.mask.query ? cell.tokens : 1, marks = 0;
+    for (int first = 0; first < rows && marks != AK_MIXED; first += kRowsInFlight) {
+        float terms[kRowsInFlight * kCell / kLanes] = {};
+        auto each_entry = [&](const ak_pairs &pairs, auto visit) {
+            unrolled_for (int n = 0; n < kRowsInFlight * kCell / kLanes; n++) {
+                int i = cell.token + ak_min(first + n % kRowsInFlight, rows - 1);
+                int j = cell.key + ak_min(n / kRowsInFlight * kLanes + lane_id(), cell.keys - 1);
+                visit(terms[n], ak_pair_row(&pairs, b, cell.head, i) + j * pairs.key);
+            }
+        };
+        if (p.bias.type == AK_F32)
+            each_entry(p.bias, [](float &term, const char *entry) { term = read_bias(AK_F32, entry); });
+        else if (p.bias.data)
+            each_entry(p.bias, [&](float &term, const char *entry) { term = read_bias(p.bias.type, entry); });
+        if (p.mask.data) each_entry(p.mask, [](float &term, const char *entry) { term = *entry ? term : -INFINITY; });
+        unrolled_for (float term : terms) marks |= ak_mark_term(term);
+        marks =
+            any_lane(marks & AK_SOME_VISIBLE) * AK_SOME_VISIBLE | any_lane(marks & AK_SOME_ALTERED) * AK_SOME_ALTERED;
+    }
+    return marks;
+}
+
+DEVICE int mark_cell(const ak_attention &p, const Cell &cell) {
+    if (cell.tokens <= 0 || cell.keys <= 0) return AK_SOME_ALTERED;
+    ak_query_span queries = span_of_queries(p, cell.sequence, cell.token, cell.tokens);
+    ak_key_span keys = span_of_keys(p, cell.sequence, cell.key, cell.keys);
+    int marks = ak_mark_tile(&queries, &keys);
+    if (!(marks & AK_SOME_VISIBLE) || !ak_has_dense_rules(&p)) return marks;
+    return (marks & AK_SOME_ALTERED) | mark_dense(p, cell);
+}
+
+// A block makes one word at a time, with a warp for each cell.
+__global__ void __launch_bounds__(kCellsPerWord *kLanes) mark_cells(KERNEL_ARGUMENT MapJob job) {
+    __shared__ uint32_t marks[kCellsPerWord];
+    const ak_attention &p = job.problem;
+    const TileMap &map = job.map;
+    for (int64_t word = blockIdx.x; word < map.word_count(); word += gridDim.x) {
+        int64_t row = word / map.row_words;
+        Cell cell;
+        if (!map.slots.locate(p, static_cast<int>(row / map.heads), cell.sequence, cell.token)) continue;
+        cell.head = static_cast<int>(row % map.heads);
+        cell.tokens = ak_min(kCell, cell.sequence.q.length - cell.token);
+        cell.key = (static_cast<int>(word % map.row_words) * kCellsPerWord + warp_id()) * kCell;
+        cell.keys = ak_min(kCell, cell.sequence.kv.length - cell.key);
+        uint32_t mine = mark_cell(p, cell);
+        if (lane_id() == 0) marks[warp_id()] = mine << 2 * warp_id();
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            for (uint32_t other : marks) mine |= other;
+            map.words[word] = mine;
+        }
+        __syncthreads();
+    }
+}
+
+} // namespace
+
+ak_status fill_tile_map(const ak_call &call, const ak_attention &problem, const TileMap &map) {
+    if (!map.words) return AK_OK;
+    MapJob job = {problem, map};
+    unsigned blocks = static_cast<unsigned>(ak_min64(map.word_count(), 1 << 20));
+    return launch(call, reinterpret_cast<const void *>(mark_cells), blocks, kCellsPerWord * kLanes, 0, &job);
+}
+
+} // namespace ak

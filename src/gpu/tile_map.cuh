@@ -1,0 +1,66 @@
+// Where tensors decide what is visible, a first kernel marks every cell of 64 queries x 64 keys, so that the
+// attention kernels skip the hidden cells and look at the elements of only the altered ones.
+#pragma once
+
+#include "gpu/work.cuh"
+
+namespace ak {
+
+constexpr int kCell = 64, kCellsPerWord = 16; // two bits of marks each
+
+// [slot][head][word]
+struct TileMap {
+    uint32_t *words; // NULL where position rules alone decide
+    Slots slots;
+    int32_t heads, row_words;
+
+    static bool needed(const ak_attention &p) {
+        return p.keys.max_length && (ak_has_dense_rules(&p) || ak_has_query_rules(&p) || ak_has_token_rules(&p.keys));
+    }
+
+    static TileMap of(const ak_attention &p, char *memory) {
+        if (!needed(p)) return {};
+        return {reinterpret_cast<uint32_t *>(memory), Slots::of(p, kCell), p.bias.head || p.mask.head ? p.q_heads : 1,
+                static_cast<int32_t>(ak_ceil_div(p.keys.max_length, kCell * kCellsPerWord))};
+    }
+
+    __host__ __device__ int64_t word_count() const { return slots.count * heads * row_words; }
+    int64_t bytes() const { return word_count() * int64_t{sizeof *words}; }
+};
+
+template <typename Span, typename Join> DEVICE Span join_across_lanes(Span span, Join join) {
+    unrolled_for (int distance = 1; distance < kLanes; distance *= 2) {
+        int32_t fields[sizeof span / 4];
+        memcpy(fields, &span, sizeof span);
+        unrolled_for (int32_t &field : fields) field = from_partner(field, distance);
+        Span other;
+        memcpy(&other, fields, sizeof span);
+        span = join(span, other);
+    }
+    return span;
+}
+
+// The span of `count` queries from `first`, worked out by the whole warp.
+DEVICE ak_query_span span_of_queries(const ak_attention &p, const ak_sequence &s, int first, int count) {
+    auto query = [&](int i) { return ak_span_of_query(ak_query_at(&p, &s, first + ak_min(i, count - 1))); };
+    ak_query_span span = query(lane_id());
+    for (int i = kLanes; i < count; i += kLanes) span = ak_join_queries(span, query(i + lane_id()));
+    return join_across_lanes(span, [](ak_query_span a, ak_query_span b) { return ak_join_queries(a, b); });
+}
+
+DEVICE ak_key_span span_of_keys(const ak_attention &p, const ak_sequence &s, int first, int count) {
+    auto key = [&](int j) { return ak_span_of_key(ak_key_at(&p, &s, first + ak_min(j, count - 1))); };
+    ak_key_span span = key(lane_id());
+    unrolled_for (int j = kLanes; j < kCell; j += kLanes) span = ak_join_keys(span, key(j + lane_id()));
+    return join_across_lanes(span, [](ak_key_span a, ak_key_span b) { return ak_join_keys(a, b); });
+}
+
+DEVICE float read_bias(int32_t type, const char *entry) {
+    if (type == AK_F32) return *reinterpret_cast<const float *>(entry);
+    return unpack(type, *reinterpret_cast<const uint16_t *>(entry));
+}
+
+// Enqueues the marking kernel, if the map is needed.
+ak_status fill_tile_map(const ak_call &call, const ak_attention &problem, const TileMap &map);
+
+} // namespace ak
