@@ -1,0 +1,40 @@
+find_library(CMOCKA_LIBRARY cmocka)
+if(NOT CMOCKA_LIBRARY)
+  message(STATUS "attnkit: tests left out: cmocka not found (on Debian and Ubuntu it is libcmocka-dev)")
+  return()
+endif()
+
+add_library(fixture STATIC fixture.c)
+target_link_libraries(fixture PUBLIC harness ${CMOCKA_LIBRARY})
+
+function(add_test_program name)
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE fixture)
+endfunction()
+
+# Runs a program in the given environment. It is skipped where the back end or instruction set is missing.
+function(add_test_on name target label)
+  add_test(NAME ${name}.${target} COMMAND test_${name})
+  set_tests_properties(${name}.${target} PROPERTIES ENVIRONMENT "${ARGN}" LABELS ${label} SKIP_RETURN_CODE 77)
+endfunction()
+
+foreach(name cases random known_answers)
+  add_test_program(${name})
+  foreach(isa IN LISTS ATTNKIT_ISAS)
+    add_test_on(${name} ${isa} cpu ATTNKIT_BACKEND=cpu ATTNKIT_CPU_ISA=${isa})
+  endforeach()
+  add_test_on(${name} cuda gpu ATTNKIT_BACKEND=cuda)
+  foreach(arch 75 80)
+    add_test_on(${name} sm${arch} gpu ATTNKIT_BACKEND=cuda ATTNKIT_CUDA_ARCH=${arch})
+  endforeach()
+endforeach()
+
+foreach(name bad_input hosting)
+  add_test_program(${name})
+  add_test_on(${name} cpu cpu ATTNKIT_BACKEND=cpu)
+  add_test_on(${name} cuda gpu ATTNKIT_BACKEND=cuda)
+endforeach()
+
+add_test_program(formats)
+target_include_directories(test_formats PRIVATE ${PROJECT_SOURCE_DIR}/src)
+add_test_on(formats cpu cpu ATTNKIT_BACKEND=cpu)

@@ -1,0 +1,61 @@
+#include "fixture.h"
+
+enum { EXIT_SKIPPED = 77 };
+
+ak_context *context;
+arena memory;
+
+static void skip_unless(bool present, const char *reason) {
+    if (present) return;
+    printf("skipped: %s\n", reason);
+    exit(EXIT_SKIPPED);
+}
+
+void open_test_context(void) {
+    ak_status status = ak_context_create(NULL, &context);
+    skip_unless(status != AK_UNSUPPORTED, ak_last_error());
+    must(status);
+    const char *description = ak_context_description(context);
+    const char *cap = getenv(on_gpu() ? "ATTNKIT_CUDA_ARCH" : "ATTNKIT_CPU_ISA");
+    skip_unless(!cap || strstr(description, cap), description);
+    printf("testing on %s\n", description);
+    memory.context = context;
+}
+
+int close_test_context(void **state) {
+    ak_context_destroy(context);
+    return 0;
+}
+
+int empty_memory(void **state) {
+    arena_free(&memory);
+    return 0;
+}
+
+bool on_gpu(void) { return ak_context_backend(context) != AK_BACKEND_CPU; }
+
+const char *kernel_for(const ak_attention_args *args) {
+    const char *kernel;
+    ak_attention_args twin = on_device(&memory, *args);
+    must(ak_attention_query(context, &twin, NULL, &kernel));
+    return kernel;
+}
+
+void attend(const ak_attention_args *args) {
+    if (arena_attention(&memory, args) != AK_OK) fail_msg("%s", ak_last_error());
+}
+
+void check_scenario(scenario s, uint64_t seed) {
+    memory.guard_front = seed % 3 == 0;
+    ak_attention_args args = make_call(&memory, s, seed);
+    attend(&args);
+    double error = worst_error(&memory, &args);
+    s = with_defaults(s);
+    if (!(error <= 1))
+        fail_msg("%s, seed %d, on %s: %g times the allowed error (%s/%s/%s B%d S%d/%d H%d/%d D%d/%d, pages of %d, "
+                 "features %#x)",
+                 s.name, (int)seed, kernel_for(&args), error, type_name(s.type), type_name(s.k_type),
+                 type_name(s.v_type), s.batch, s.q_length, s.kv_length, s.q_heads, s.kv_heads, s.head_size,
+                 s.value_size, s.page_size, s.features);
+    arena_free(&memory);
+}

@@ -1,0 +1,34 @@
+// What every test program shares. ATTNKIT_BACKEND and the caps in the environment choose what is tested.
+#pragma once
+
+#include "harness/scenario.h"
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define EACH_FLOAT(type) for (ak_type type = AK_F32; (type) <= AK_BF16; (type)++)
+
+extern ak_context *context;
+extern arena memory; // emptied after each test
+
+// Opens `context`. Where the back end or the capped instruction set is missing, it says so and exits as skipped.
+void open_test_context(void);
+int close_test_context(void **state);
+int empty_memory(void **state);
+
+#define TEST(function) cmocka_unit_test_teardown(function, empty_memory)
+#define RUN_TESTS(tests) (open_test_context(), cmocka_run_group_tests(tests, NULL, close_test_context))
+
+bool on_gpu(void);
+const char *kernel_for(const ak_attention_args *args);
+// Makes the call and fails the test unless it succeeds.
+void attend(const ak_attention_args *args);
+// Makes the call, and compares every row with float64.
+void check_scenario(scenario s, uint64_t seed);

@@ -1,0 +1,124 @@
+#include "arena.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static void die(const char *message) {
+    fprintf(stderr, "error: %s\n", message);
+    exit(1);
+}
+
+void must(ak_status status) {
+    if (status != AK_OK) die(ak_last_error());
+}
+
+static bool has_twins(const arena *a) { return ak_context_backend(a->context) != AK_BACKEND_CPU; }
+
+char *arena_pieces(arena *a, int count, int64_t step, int64_t piece) {
+    if (a->count == sizeof a->buffers / sizeof *a->buffers) die("too many buffers in one arena");
+    int64_t page = sysconf(_SC_PAGESIZE), bytes = (count - 1) * step + piece, room = (bytes + page - 1) / page * page;
+    buffer *b = &a->buffers[a->count++];
+    *b = (buffer){.bytes = bytes, .mapped = room + 2 * page, .piece = piece, .step = step};
+    b->mapping = mmap(NULL, (size_t)b->mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (b->mapping == MAP_FAILED || mprotect(b->mapping + page, (size_t)room, PROT_READ | PROT_WRITE))
+        die("out of host memory");
+    b->host = b->device = b->mapping + page + (a->guard_front ? 0 : room - bytes);
+    for (int i = 0; i < count; i++) memset(b->host + i * step, 0xff, (size_t)piece);
+    if (has_twins(a)) must(ak_allocate(a->context, (uint64_t)bytes, (void **)&b->device));
+    return b->host;
+}
+
+char *arena_bytes(arena *a, int64_t bytes) { return arena_pieces(a, 1, bytes, bytes); }
+
+ak_tensor arena_tensor(arena *a, ak_type type, int32_t rank, const int64_t *shape) {
+    ak_tensor t = ak_dense_tensor(NULL, type, rank, shape);
+    int64_t count = 1;
+    for (int axis = 0; axis < rank; axis++) count *= shape[axis];
+    t.data = arena_bytes(a, bytes_of(type, count));
+    return t;
+}
+
+void arena_free(arena *a) {
+    for (const buffer *b = a->buffers; b < a->buffers + a->count; b++) {
+        if (has_twins(a)) ak_free(a->context, b->device);
+        munmap(b->mapping, (size_t)b->mapped);
+    }
+    a->count = 0;
+}
+
+const buffer *buffer_of(const arena *a, const void *host) {
+    for (const buffer *b = a->buffers; b < a->buffers + a->count; b++)
+        if ((uintptr_t)host - (uintptr_t)b->host <= (uintptr_t)b->bytes) return b;
+    return NULL;
+}
+
+static void transfer(const arena *a, bool upload) {
+    for (const buffer *b = a->buffers; has_twins(a) && b < a->buffers + a->count; b++)
+        for (int64_t at = 0; at < b->bytes; at += b->step)
+            must(ak_copy(a->context, (upload ? b->device : b->host) + at, (upload ? b->host : b->device) + at,
+                         (uint64_t)b->piece, NULL));
+}
+
+void arena_upload(const arena *a) { transfer(a, true); }
+void arena_download(const arena *a) { transfer(a, false); }
+
+void *device_pointer(const arena *a, void *host) {
+    const buffer *b = buffer_of(a, host);
+    return b ? b->device + ((char *)host - b->host) : host;
+}
+
+ak_attention_args on_device(const arena *a, ak_attention_args args) {
+    ak_tensor *tensors[] = {&args.q,
+                            &args.k,
+                            &args.v,
+                            &args.out,
+                            &args.lse,
+                            &args.cu_seqlens_q,
+                            &args.cu_seqlens_k,
+                            &args.page_table,
+                            &args.q_lengths,
+                            &args.kv_lengths,
+                            &args.bias,
+                            &args.bias_scale,
+                            &args.alibi_slopes,
+                            &args.sinks,
+                            &args.k_scale,
+                            &args.v_scale,
+                            &args.q_positions,
+                            &args.kv_positions,
+                            &args.q_segment_ids,
+                            &args.kv_segment_ids,
+                            &args.q_valid,
+                            &args.kv_valid,
+                            &args.key_limits,
+                            &args.mask};
+    for (size_t i = 0; i < sizeof tensors / sizeof tensors[0]; i++)
+        tensors[i]->data = device_pointer(a, tensors[i]->data);
+    args.workspace = device_pointer(a, args.workspace);
+    return args;
+}
+
+ak_status arena_attention(const arena *a, const ak_attention_args *args) {
+    ak_attention_args twin = on_device(a, *args);
+    arena_upload(a);
+    ak_status status = ak_flash_attention(a->context, &twin);
+    arena_download(a);
+    return status;
+}
+
+char *address_of(const ak_tensor *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {
+    int64_t index[] = {i0, i1, i2, i3};
+    char *address = t->data;
+    for (int axis = 0; axis < t->rank && axis < AK_MAX_RANK; axis++)
+        address += t->shape[axis] > 1 ? index[axis] * t->stride[axis] : 0;
+    return address;
+}
+
+double value_at(const ak_tensor *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {
+    double x;
+    decode_row((ak_type)t->type, address_of(t, i0, i1, i2, i3), 1, &x);
+    return x;
+}

@@ -1,0 +1,56 @@
+// A short description of an attention call, from which random tensors are made.
+#pragma once
+
+#include "reference.h"
+
+enum feature {
+    CAUSAL = 1 << 0,
+    ALIGN_START = 1 << 1,
+    LEFT = 1 << 2, // window_left counts, even when 0
+    RIGHT = 1 << 3,
+    PACKED_Q = 1 << 4, // packed sequences have random lengths
+    PACKED_K = 1 << 5,
+    PACKED = PACKED_Q | PACKED_K,
+    Q_LENGTHS = 1 << 6,
+    KV_LENGTHS = 1 << 7,
+    HEAD_MAJOR = 1 << 8,
+    MISALIGNED = 1 << 9,
+    V_IN_K = 1 << 10,
+    F32_OUT = 1 << 11,
+    LSE = 1 << 12,
+    BIAS = 1 << 13,        // of a random type and broadcast, with hidden and zero stretches
+    CAUSAL_BIAS = 1 << 14, // causality as an f16 bias of 0 and -inf
+    BIAS_SCALE = 1 << 15,
+    MASK = 1 << 16,
+    ALIBI = 1 << 17,
+    SINKS = 1 << 18,
+    SEGMENTS = 1 << 19,
+    Q_VALID = 1 << 20,
+    KV_VALID = 1 << 21,
+    KEY_LIMITS = 1 << 22,
+    Q_POSITIONS = 1 << 23,
+    KV_POSITIONS = 1 << 24,
+    KV_SCALES = 1 << 25,
+    WORKSPACE = 1 << 26,
+    INVARIANT = 1 << 27,
+    FEATURE_COUNT = 28,
+};
+
+// Zero takes the default: the query side's value, or the library's.
+typedef struct scenario {
+    const char *name;
+    int batch, q_length, kv_length, q_heads, kv_heads, head_size, value_size;
+    unsigned features;
+    ak_type type, k_type, v_type, compute_type;
+    int window_left, window_right, causal_block, chunk, q_offset, page_size;
+    float scale, softcap;
+    const int *q_lengths, *kv_lengths; // in place of random ones
+} scenario;
+
+scenario with_defaults(scenario s);
+
+// Whatever the call may not depend on is NaN, and freed pages have bad ids.
+ak_attention_args make_call(arena *a, scenario s, uint64_t seed);
+
+// The worst row_error of all rows; infinite if anything else in the output buffers changed. It wipes the outputs.
+double worst_error(const arena *a, const ak_attention_args *args);

@@ -1,0 +1,203 @@
+// Bad input gets a status and a message that names the field, and nothing is written.
+#include "fixture.h"
+
+static ak_attention_args valid_call(unsigned features, int page_size) {
+    scenario s = {"",
+                  2,
+                  5,
+                  8,
+                  4,
+                  2,
+                  32,
+                  .features = features | LSE,
+                  .type = AK_F32,
+                  .page_size = page_size,
+                  .q_lengths = (int[]){5, 3},
+                  .kv_lengths = (int[]){8, 6}};
+    return make_call(&memory, s, 1);
+}
+
+static void expect_message(ak_status got, ak_status expected, const char *words) {
+    if (got != expected || !strstr(ak_last_error(), words))
+        fail_msg("status %d, \"%s\"; expected status %d and \"%s\"", got, ak_last_error(), expected, words);
+}
+
+static void expect_refusal(const ak_attention_args *valid, const ak_attention_args *bad, ak_status status,
+                           const char *words) {
+    expect_message(arena_attention(&memory, bad), status, words);
+    const buffer *outputs[] = {buffer_of(&memory, valid->out.data), buffer_of(&memory, valid->lse.data)};
+    for (int n = 0; n < 2; n++)
+        for (int64_t i = 0; i < outputs[n]->bytes; i++) assert_int_equal((unsigned char)outputs[n]->host[i], 0xff);
+    arena_free(&memory);
+}
+
+// `change` spoils the valid arguments `a`.
+#define REFUSED_AS(status, call, change, words)                                                                        \
+    do {                                                                                                               \
+        ak_attention_args valid = (call), a = valid;                                                                   \
+        (change);                                                                                                      \
+        expect_refusal(&valid, &a, status, words);                                                                     \
+    } while (0)
+#define REFUSED_WITH(features, change, words) REFUSED_AS(AK_INVALID, valid_call(features, 0), change, words)
+#define REFUSED(change, words) REFUSED_WITH(0, change, words)
+#define ENTRY(tensor, i) ((int32_t *)a.tensor.data)[i]
+
+static void missing_things(void **state) {
+    expect_message(ak_flash_attention(context, NULL), AK_INVALID, "args is NULL");
+    REFUSED(a.struct_size = 0, "struct_size is 0");
+    REFUSED(a.q = (ak_tensor){0}, "q is missing");
+    REFUSED(a.out = (ak_tensor){0}, "out is missing");
+    REFUSED(a.v.data = NULL, "v.data is NULL");
+    REFUSED_WITH(SEGMENTS, a.kv_segment_ids = (ak_tensor){0}, "kv_segment_ids is missing");
+    REFUSED_WITH(PACKED, a.cu_seqlens_q = (ak_tensor){0}, "cu_seqlens_q for a packed batch");
+    REFUSED_AS(AK_INVALID, valid_call(0, 4), a.kv_lengths = (ak_tensor){0}, "kv_lengths is missing");
+}
+
+static void wrong_ranks_shapes_and_types(void **state) {
+    REFUSED(a.q.rank = 9, "q has rank 9");
+    REFUSED(a.k.shape[3] = 16, "k has shape [2, 8, 2, 16]; expected [any, any, any, 32]");
+    REFUSED(a.k.shape[0] = a.v.shape[0] = 1, "k has a batch of 1");
+    REFUSED(a.v.shape[1] = 7, "v has shape [2, 7, 2, 32]");
+    REFUSED(a.q.shape[2] = 3, "q has 3 heads");
+    REFUSED(a.q.shape[1] = -1, "q.shape[1] is -1");
+    REFUSED(a.q.shape[3] = 0, "q has head size 0");
+    REFUSED_AS(AK_UNSUPPORTED, valid_call(0, 0), a.v.shape[3] = 577, "v has head size 577");
+    REFUSED(a.lse.shape[2] = 2, "lse has shape");
+    REFUSED(a.q.type = AK_I32, "q has type i32; expected f32, f16 or bf16");
+    REFUSED(a.k.type = 99, "k has type 99");
+    REFUSED(a.out.type = AK_F16, "out has type f16");
+    REFUSED((a.v.type = AK_Q8_0, a.v.shape[3] = 24), "q8_0 needs a multiple of 32");
+    REFUSED_WITH(MASK, a.mask.shape[3] = 7, "mask has shape");
+    REFUSED_WITH(BIAS, a.bias.type = AK_BOOL, "bias has type bool");
+    REFUSED_WITH(SINKS, a.sinks.shape[0] = 3, "sinks has shape [3]; expected [4]");
+    REFUSED_WITH(KV_VALID, a.kv_valid.shape[1] = 5, "kv_valid has shape");
+}
+
+static void bad_layouts(void **state) {
+    REFUSED(a.q.stride[3] = 8, "q.stride[3] is 8");
+    REFUSED(a.k.stride[1] = -256, "k.stride[1] is -256");
+    REFUSED(a.k.stride[1] = 258, "k.stride[1] is 258");
+    REFUSED(a.q.data = (char *)a.q.data + 1, "q.data is");
+    REFUSED(a.q.shape[1] = INT64_C(1) << 31, "q.shape[1] is 2147483648");
+    REFUSED(a.k.stride[1] = INT64_C(1) << 62, "overflows");
+    REFUSED(a.q = ak_dense_tensor(a.q.data, AK_F32, SHAPE(INT32_MAX, INT32_MAX, INT32_MAX, 32)), "overflows");
+    REFUSED(a.out.stride[1] = 0, "out has strides");
+    REFUSED(a.out.data = a.q.data, "out overlaps q");
+    REFUSED(a.lse.data = (char *)a.v.data + 64, "lse overlaps v");
+}
+
+static void bad_numbers(void **state) {
+    REFUSED(a.scale = NAN, "scale is nan");
+    REFUSED(a.scale = INFINITY, "scale is inf");
+    REFUSED(a.softcap = -1, "softcap is -1");
+    REFUSED(a.softcap = NAN, "softcap is nan");
+    REFUSED(a.align = 2, "align is 2");
+    REFUSED(a.chunk = -3, "chunk is -3");
+    REFUSED(a.causal_block = -3, "causal_block is -3");
+    REFUSED(a.q_offset = INT32_MAX, "q_offset is 2147483647");
+    REFUSED(a.compute_type = AK_Q8_0, "compute_type has type q8_0");
+    REFUSED(a.max_kv_length = -1, "max_kv_length is -1");
+    REFUSED_WITH(WORKSPACE | MASK, a.workspace_size--, "workspace_size is");
+}
+
+static void bad_indices(void **state) {
+    ak_context *checked;
+    must(ak_context_create(&(ak_context_args){.struct_size = sizeof(ak_context_args), .checked = 1}, &checked));
+    memory.context = checked;
+    REFUSED_WITH(PACKED, ENTRY(cu_seqlens_q, 0) = -1, "cu_seqlens_q[0] is -1");
+    REFUSED_WITH(PACKED, ENTRY(cu_seqlens_q, 2) = 4, "cu_seqlens_q[2] is 4");
+    REFUSED_WITH(PACKED, ENTRY(cu_seqlens_k, 2) = 99, "cu_seqlens_k[2] is 99");
+    REFUSED_WITH(PACKED, a.max_q_length = 4, "max_q_length is 4");
+    REFUSED_WITH(Q_LENGTHS, ENTRY(q_lengths, 1) = 6, "q_lengths[1] is 6");
+    REFUSED_WITH(KV_LENGTHS, ENTRY(kv_lengths, 0) = -1, "kv_lengths[0] is -1");
+    REFUSED_AS(AK_INVALID, valid_call(0, 4), ENTRY(kv_lengths, 1) = 9, "kv_lengths[1] is 9");
+    REFUSED_AS(AK_INVALID, valid_call(0, 4), ENTRY(page_table, 3) = 5, "page_table[1, 1] is 5");
+    REFUSED_AS(AK_INVALID, valid_call(0, 4), ENTRY(page_table, 0) = -1, "page_table[0, 0] is -1");
+    memory.context = context;
+    ak_context_destroy(checked);
+}
+
+// Unchecked, a GPU gives unspecified values but must not fault. Under memcheck this finds wild accesses too.
+static void bad_indices_stay_in_bounds_on_a_gpu(void **state) {
+    if (!on_gpu()) skip();
+    for (uint64_t seed = 0; seed < 48; seed++) {
+        rng r = {seed};
+        scenario s = {"",
+                      3,
+                      seed & 1 ? 200 : 2,
+                      300,
+                      4,
+                      2,
+                      64,
+                      .type = seed % 3 ? AK_BF16 : AK_F32,
+                      .features = PACKED_Q | Q_LENGTHS | KV_LENGTHS | (seed & 2 ? 0 : PACKED_K) |
+                                  (seed & 4 ? MASK | KV_VALID : 0),
+                      .page_size = seed & 2 ? 16 : 0};
+        ak_attention_args a = make_call(&memory, s, seed);
+        const ak_tensor *tables[] = {&a.cu_seqlens_q, &a.cu_seqlens_k, &a.q_lengths, &a.kv_lengths, &a.page_table};
+        for (size_t n = 0; n < COUNT(tables); n++)
+            for (int64_t i = 0; tables[n]->data && i < buffer_of(&memory, tables[n]->data)->bytes / 4; i++)
+                if (random_chance(&r, 40))
+                    ((int32_t *)tables[n]->data)[i] =
+                        random_chance(&r, 50) ? (int32_t)random_bits(&r) : random_int(&r, -9, 999);
+        attend(&a);
+        arena_free(&memory);
+    }
+}
+
+static void host_memory_on_a_gpu(void **state) {
+    if (!on_gpu()) skip();
+    static float host[2 * 8 * 2 * 32];
+    REFUSED(a.k.data = host, "k.data is");
+    REFUSED_WITH(KV_LENGTHS, a.kv_lengths.data = host, "host memory");
+}
+
+static void structs_of_other_sizes(void **state) {
+    struct {
+        ak_attention_args args;
+        uint64_t future;
+    } longer = {valid_call(0, 0), 0};
+    ak_attention_args shorter = longer.args;
+    shorter.struct_size = offsetof(ak_attention_args, stream);
+    shorter.scale = NAN; // past the end, so never read
+    attend(&shorter);
+    assert_true(worst_error(&memory, &longer.args) <= 1);
+
+    longer.args = on_device(&memory, longer.args);
+    longer.args.struct_size = sizeof longer;
+    assert_int_equal(ak_flash_attention(context, &longer.args), AK_OK);
+    longer.future = 1;
+    expect_message(ak_flash_attention(context, &longer.args), AK_UNSUPPORTED, "struct_size");
+}
+
+static void expect_no_context(ak_context_args args, ak_status status, const char *words) {
+    ak_context *made = NULL;
+    args.struct_size = sizeof args;
+    expect_message(ak_context_create(&args, &made), status, words);
+    assert_null(made);
+}
+
+static void bad_contexts(void **state) {
+    expect_no_context((ak_context_args){.backend = 9}, AK_INVALID, "backend is 9");
+    expect_no_context((ak_context_args){.device = 999}, AK_INVALID, "device is 999");
+    expect_no_context((ak_context_args){.threads = -1}, AK_INVALID, "threads is -1");
+    expect_no_context((ak_context_args){.backend = AK_BACKEND_HIP}, AK_UNSUPPORTED, "hip");
+    void *huge;
+    expect_message(ak_allocate(context, UINT64_MAX, &huge), AK_OUT_OF_MEMORY, "bytes");
+    setenv("ATTNKIT_BACKEND", "tpu", 1);
+    expect_no_context((ak_context_args){0}, AK_INVALID, "ATTNKIT_BACKEND is \"tpu\"");
+    setenv("ATTNKIT_BACKEND", "CPU", 1);
+    setenv("ATTNKIT_CPU_ISA", "mmx", 1);
+    expect_no_context((ak_context_args){0}, AK_INVALID, "ATTNKIT_CPU_ISA is \"mmx\"");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(missing_things),       TEST(wrong_ranks_shapes_and_types),
+        TEST(bad_layouts),          TEST(bad_numbers),
+        TEST(bad_indices),          TEST(bad_indices_stay_in_bounds_on_a_gpu),
+        TEST(host_memory_on_a_gpu), TEST(structs_of_other_sizes),
+        TEST(bad_contexts), // last, since it changes the environment
+    };
+    return RUN_TESTS(tests);
+}

@@ -1,0 +1,74 @@
+// One table of cases, each in three types, against float64.
+#include "fixture.h"
+
+#define CASE(title, b, sq, sk, hq, hkv, d, dv, ...) {title, b, sq, sk, hq, hkv, d, dv, .features = __VA_ARGS__}
+
+static const scenario cases[] = {
+    // name, batch, q and kv length, q and kv heads, head and value size, features and other options
+    CASE("one value", 1, 1, 1, 1, 1, 1, 1, LSE),
+    CASE("whole tiles", 2, 256, 256, 2, 2, 64, 64, 0),
+    CASE("ragged tiles", 2, 197, 389, 2, 2, 128, 128, LSE),
+    CASE("causal, grouped", 2, 300, 300, 8, 2, 128, 128, CAUSAL | LSE),
+    CASE("causal, odd group", 1, 150, 411, 7, 1, 64, 64, CAUSAL),
+    CASE("causal from the start", 1, 200, 330, 3, 1, 96, 96, CAUSAL | ALIGN_START, .q_offset = 5),
+    CASE("more queries than keys", 1, 400, 130, 2, 1, 64, 64, CAUSAL | LSE),
+    CASE("many tiles", 5, 520, 520, 16, 4, 32, 32, CAUSAL),
+    CASE("a group wider than a tile", 1, 5, 140, 200, 1, 32, 32, CAUSAL),
+    CASE("head size 72", 1, 140, 270, 2, 2, 72, 72, CAUSAL),
+    CASE("head size 80", 1, 140, 270, 2, 2, 80, 80, HEAD_MAJOR),
+    CASE("head size 192/128", 1, 270, 270, 2, 2, 192, 128, CAUSAL | LSE),
+    CASE("head size 256", 1, 270, 350, 2, 1, 256, 256, CAUSAL),
+    CASE("head size 256, all rules", 2, 140, 350, 2, 1, 256, 256, CAUSAL | BIAS | KV_VALID | ALIBI, .softcap = 9),
+    CASE("head size 576", 1, 70, 150, 2, 1, 576, 576, CAUSAL),
+    CASE("values inside keys", 2, 3, 200, 16, 1, 576, 512, CAUSAL | V_IN_K),
+    CASE("values wider than keys", 1, 90, 150, 2, 2, 24, 300, LSE),
+    CASE("odd sizes", 2, 67, 131, 3, 3, 17, 5, MISALIGNED | LSE),
+    CASE("misaligned", 1, 140, 140, 2, 1, 64, 64, MISALIGNED | CAUSAL),
+    CASE("f32 results", 1, 140, 200, 4, 2, 128, 128, F32_OUT | HEAD_MAJOR | LSE),
+    CASE("window", 1, 700, 700, 2, 1, 64, 64, CAUSAL | LEFT, .window_left = 200),
+    CASE("two-sided window", 1, 400, 500, 2, 2, 128, 128, LEFT | RIGHT, .window_left = 30, .window_right = 150),
+    CASE("window of one", 1, 200, 200, 1, 1, 64, 64, LEFT | RIGHT | LSE),
+    CASE("chunks", 1, 500, 500, 2, 2, 64, 64, CAUSAL, .chunk = 96),
+    CASE("blocks at negative positions", 1, 300, 200, 2, 2, 64, 64, LSE, .causal_block = 48, .q_offset = -20),
+    CASE("lengths", 6, 200, 300, 4, 2, 128, 128, CAUSAL | Q_LENGTHS | KV_LENGTHS | SINKS | LSE),
+    CASE("packed", 7, 300, 300, 4, 2, 128, 128, CAUSAL | PACKED | LSE),
+    CASE("packed with lengths", 9, 150, 280, 2, 2, 64, 64, PACKED | Q_LENGTHS | KV_LENGTHS | LSE),
+    CASE("packed with rules", 5, 200, 300, 2, 1, 64, 64, PACKED | BIAS | SEGMENTS | KEY_LIMITS),
+    CASE("negative scale", 1, 140, 140, 1, 1, 64, 64, CAUSAL | LSE, .scale = -0.2f),
+    CASE("sharp scores", 1, 140, 700, 2, 2, 64, 64, LSE, .scale = 2),
+    CASE("softcap", 1, 200, 300, 2, 2, 128, 128, CAUSAL | LSE, .softcap = 1.5f),
+    CASE("huge softcap", 1, 70, 140, 1, 1, 64, 64, LSE, .softcap = 1e6f),
+    CASE("alibi", 1, 300, 400, 6, 2, 64, 64, CAUSAL | ALIBI | LSE),
+    CASE("sinks", 1, 200, 100, 8, 1, 64, 64, CAUSAL | SINKS | LSE),
+    CASE("bias", 2, 300, 650, 4, 2, 128, 128, BIAS | BIAS_SCALE | LSE),
+    CASE("causal bias", 1, 400, 500, 4, 1, 128, 128, CAUSAL_BIAS | WORKSPACE),
+    CASE("mask", 2, 300, 650, 2, 1, 64, 64, MASK | LSE),
+    CASE("segments", 2, 600, 600, 2, 2, 128, 128, CAUSAL | SEGMENTS | LSE),
+    CASE("padding", 3, 300, 500, 2, 1, 64, 64, Q_VALID | KV_VALID | SINKS | LSE),
+    CASE("key limits", 2, 300, 500, 2, 2, 64, 64, KEY_LIMITS),
+    CASE("positions", 2, 300, 400, 2, 1, 64, 64, CAUSAL | LEFT | Q_POSITIONS | KV_POSITIONS | ALIBI, .window_left = 90),
+    CASE("sparse over many keys", 1, 40, 70000, 1, 1, 16, 16, SEGMENTS | KV_VALID | LSE),
+    CASE("pages", 3, 200, 500, 4, 2, 128, 128, CAUSAL | KV_LENGTHS | PACKED_Q, .page_size = 16),
+    CASE("pages of one", 2, 140, 300, 2, 1, 64, 64, CAUSAL | KV_LENGTHS, .page_size = 1),
+    CASE("freed pages", 3, 130, 900, 2, 1, 128, 128, CAUSAL | LEFT, .window_left = 70, .page_size = 24),
+    CASE("decode", 5, 1, 3000, 8, 2, 128, 128, CAUSAL | KV_LENGTHS | SINKS | LSE),
+    CASE("fp8 cache", 2, 70, 300, 4, 2, 128, 128, CAUSAL | KV_SCALES, .k_type = AK_FP8_E4M3),
+    CASE("quantised cache", 2, 70, 300, 4, 2, 96, 64, CAUSAL, .k_type = AK_Q8_0, .v_type = AK_Q4_0),
+    CASE("f16 products", 1, 200, 300, 4, 1, 128, 128, CAUSAL_BIAS, .k_type = AK_F16, .compute_type = AK_F16),
+    CASE("f32 products", 1, 70, 140, 2, 1, 64, 64, CAUSAL | F32_OUT, .compute_type = AK_F32),
+};
+
+static void matches_float64(void **state) {
+    scenario s = *(const scenario *)*state;
+    EACH_FLOAT (type) {
+        s.type = type;
+        check_scenario(s, (uint64_t)((const scenario *)*state - cases) * 3 + type);
+    }
+}
+
+int main(void) {
+    struct CMUnitTest tests[COUNT(cases)];
+    for (size_t i = 0; i < COUNT(cases); i++)
+        tests[i] = (struct CMUnitTest){cases[i].name, matches_float64, NULL, empty_memory, (void *)&cases[i]};
+    return RUN_TESTS(tests);
+}

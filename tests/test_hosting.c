@@ -1,0 +1,61 @@
+// The library as a guest in someone else's process.
+#include "fixture.h"
+
+#include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static const scenario prefill = {"", 2, 200, 300, 4, 2, 64, .features = CAUSAL | KV_VALID, .type = AK_BF16};
+
+static size_t out_bytes(const ak_attention_args *a) { return (size_t)buffer_of(&memory, a->out.data)->bytes; }
+
+static void *call_often(void *args) {
+    for (int i = 0; i < 10; i++) must(ak_flash_attention(context, args));
+    return NULL;
+}
+
+static void threads_share_a_context_and_get_the_same_bits(void **state) {
+    enum { THREADS = 4 };
+    ak_attention_args calls[THREADS], twins[THREADS];
+    pthread_t threads[THREADS];
+    for (int i = 0; i < THREADS; i++) twins[i] = on_device(&memory, calls[i] = make_call(&memory, prefill, 1));
+    arena_upload(&memory);
+    for (int i = 0; i < THREADS; i++) assert_int_equal(pthread_create(&threads[i], NULL, call_often, &twins[i]), 0);
+    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+    arena_download(&memory);
+    for (int i = 1; i < THREADS; i++) assert_memory_equal(calls[0].out.data, calls[i].out.data, out_bytes(calls));
+    assert_true(worst_error(&memory, calls) <= 1);
+}
+
+static void a_forked_child_gets_the_same_result(void **state) {
+    if (on_gpu()) skip();
+    ak_context *two;
+    must(ak_context_create(&(ak_context_args){.struct_size = sizeof(ak_context_args), .threads = 2}, &two));
+    ak_attention_args parent = make_call(&memory, prefill, 1), child = make_call(&memory, prefill, 1);
+    must(ak_flash_attention(two, &parent));
+    pid_t pid = fork();
+    if (!pid) {
+        alarm(60); // a hang becomes a failure
+        _exit(ak_flash_attention(two, &child) != AK_OK ||
+              memcmp(parent.out.data, child.out.data, out_bytes(&child)) != 0);
+    }
+    int status;
+    assert_int_equal(waitpid(pid, &status, 0), pid);
+    assert_int_equal(status, 0);
+    ak_context_destroy(two);
+}
+
+static void a_call_inside_a_parallel_region(void **state) {
+    if (on_gpu()) skip();
+    ak_attention_args calls[] = {make_call(&memory, prefill, 1), make_call(&memory, prefill, 2)};
+#pragma omp parallel for num_threads(2)
+    for (int i = 0; i < 2; i++) must(ak_flash_attention(NULL, &calls[i]));
+    for (int i = 0; i < 2; i++) assert_true(worst_error(&memory, &calls[i]) <= 1);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {TEST(threads_share_a_context_and_get_the_same_bits),
+                                       TEST(a_forked_child_gets_the_same_result),
+                                       TEST(a_call_inside_a_parallel_region)};
+    return RUN_TESTS(tests);
+}
