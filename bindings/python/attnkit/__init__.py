@@ -1,0 +1,6 @@
+"""Attention kernels for CPUs and GPUs, over NumPy arrays, PyTorch tensors and anything else with DLPack."""
+
+from ._attention import AttentionOptions, attention_kernel, flash_attention
+from ._library import Error
+
+__all__ = ["AttentionOptions", "Error", "attention_kernel", "flash_attention"]

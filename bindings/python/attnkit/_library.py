@@ -1,0 +1,89 @@
+"""libattnkit as attnkit.h declares it."""
+
+import ctypes
+import functools
+import os
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+TYPES = {"f32": 1, "f16": 2, "bf16": 3, "fp8_e4m3": 4, "q8_0": 5, "q4_0": 6, "i32": 7, "bool": 8}
+BACKENDS = {"cpu": 1, "cuda": 2, "hip": 3}
+MAX_RANK = 4
+
+
+class Error(Exception):
+    """A call was refused or failed. The message names the cause."""
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int32, "type rank"), *_fields(c_int64 * MAX_RANK, "shape stride"))
+
+
+class ContextArgs(ctypes.Structure):
+    _fields_ = (("struct_size", c_uint64), *_fields(c_int32, "backend device threads checked"))
+
+
+class AttentionArgs(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        *_fields(Tensor, "q k v out lse"),
+        *_fields(c_void_p, "stream workspace"),
+        ("workspace_size", c_uint64),
+        *_fields(Tensor, "cu_seqlens_q cu_seqlens_k page_table q_lengths kv_lengths"),
+        *_fields(c_int32, "max_q_length max_kv_length"),
+        ("scale", c_float),
+        ("has_scale", c_int32),
+        ("softcap", c_float),
+        ("compute_type", c_int32),
+        *_fields(Tensor, "bias bias_scale alibi_slopes sinks k_scale v_scale"),
+        *_fields(c_int32, "align q_offset"),
+        *_fields(Tensor, "q_positions kv_positions"),
+        *_fields(c_int32, "causal causal_block window_left has_window_left window_right has_window_right"),
+        *_fields(c_int32, "chunk batch_invariant"),
+        *_fields(Tensor, "q_segment_ids kv_segment_ids q_valid kv_valid key_limits mask"),
+    )
+
+
+_SIGNATURES: dict[str, list[Any]] = {
+    "ak_context_create": [POINTER(ContextArgs), POINTER(c_void_p)],
+    "ak_flash_attention": [c_void_p, POINTER(AttentionArgs)],
+    "ak_attention_query": [c_void_p, POINTER(AttentionArgs), POINTER(c_uint64), POINTER(c_char_p)],
+}
+
+
+def library_path() -> str:
+    """ATTNKIT_LIBRARY, else the build of the checkout that holds this package, else the system's."""
+    built = (Path(__file__).parent / "../../../build/libattnkit.so").resolve()
+    return os.environ.get("ATTNKIT_LIBRARY") or (str(built) if built.exists() else "libattnkit.so.0")
+
+
+@functools.cache
+def _load() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(library_path())
+    except OSError as error:
+        raise Error(f"libattnkit did not load ({error}); build it, or name it in ATTNKIT_LIBRARY") from None
+    library.ak_last_error.restype = c_char_p
+    for name, arguments in _SIGNATURES.items():
+        getattr(library, name).argtypes = arguments
+    return library
+
+
+def call(function: str, *arguments: object) -> None:
+    library = _load()
+    if getattr(library, function)(*arguments):
+        raise Error(library.ak_last_error().decode(errors="replace"))
+
+
+@functools.cache
+def context(backend: str, device: int, threads: int, checked: bool) -> c_void_p:
+    made = c_void_p()
+    call(
+        "ak_context_create", ContextArgs(ctypes.sizeof(ContextArgs), BACKENDS[backend], device, threads, checked), made
+    )
+    return made
