@@ -1,0 +1,10 @@
+add_executable(attnkit-bench cpu_machine.c main.c options.c report.c suite.c)
+attnkit_add_isa_sources(attnkit-bench cpu_loops.c)
+target_link_libraries(attnkit-bench PRIVATE harness)
+set_target_properties(attnkit-bench PROPERTIES LINKER_LANGUAGE C)
+
+if(ATTNKIT_HAS_CUDA)
+  target_sources(attnkit-bench PRIVATE cuda_machine.cu)
+  target_include_directories(attnkit-bench PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(attnkit-bench PRIVATE HAS_CUDA)
+endif()

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <stddef.h>
+
+// One thread's best case on one ISA. Both return something of their work, so that it is not optimised away.
+typedef struct cpu_loops {
+    const char *isa;
+    int flops_per_round;
+    float (*multiply_add)(int rounds);
+    float (*read)(const char *memory, size_t bytes);
+} cpu_loops;
+
+extern const cpu_loops loops_portable, loops_avx2, loops_avx512;

@@ -1,0 +1,96 @@
+#include "cpu_loops.h"
+#include "machine.h"
+
+#include "harness/arena.h"
+
+#include <math.h>
+#include <omp.h>
+#include <string.h>
+
+enum { ROTATED_BYTES = 1 << 30, MOST_COPIES = 256, LIMIT_RUNS = 5 };
+
+static int thread_count;
+static volatile float sink;
+
+static size_t span_of(const ak_tensor *t) {
+    int64_t span = bytes_of((ak_type)t->type, t->shape[t->rank - 1]);
+    for (int axis = 0; axis < t->rank - 1; axis++) span += (t->shape[axis] - 1) * t->stride[axis];
+    return (size_t)span;
+}
+
+static void *duplicate(const ak_context *context, const ak_tensor *t) {
+    void *copy = NULL;
+    must(ak_allocate(context, span_of(t), &copy));
+    memcpy(copy, t->data, span_of(t));
+    return copy;
+}
+
+// A cache much larger than its queries is decode, which would never find it in the CPU's caches. So the calls
+// rotate through copies of it.
+static int time_calls(const ak_context *context, ak_attention_args args, double budget, double *seconds, int most) {
+    bool aliased = args.v.data == args.k.data;
+    size_t bytes = span_of(&args.k) + (aliased ? 0 : span_of(&args.v));
+    int copies =
+        bytes < 16 * span_of(&args.q) ? 1 : (int)fmin(ceil((double)ROTATED_BYTES / (double)bytes), MOST_COPIES);
+    void *k[MOST_COPIES] = {args.k.data}, *v[MOST_COPIES] = {args.v.data};
+    for (int i = 1; i < copies; i++) {
+        k[i] = duplicate(context, &args.k);
+        v[i] = aliased ? k[i] : duplicate(context, &args.v);
+    }
+    int runs = 0;
+    for (double spent = 0; runs < most && (spent < budget || runs < 3); spent += seconds[runs++]) {
+        args.k.data = k[runs % copies];
+        args.v.data = v[runs % copies];
+        double start = omp_get_wtime();
+        must(ak_flash_attention(context, &args));
+        seconds[runs] = omp_get_wtime() - start;
+    }
+    for (int i = 1; i < copies; i++) {
+        ak_free(context, k[i]);
+        if (!aliased) ak_free(context, v[i]);
+    }
+    return runs;
+}
+
+static const cpu_loops *loops_for(const ak_context *context) {
+#ifdef __x86_64__
+    if (strstr(ak_context_description(context), loops_avx512.isa)) return &loops_avx512;
+    if (strstr(ak_context_description(context), loops_avx2.isa)) return &loops_avx2;
+#endif
+    return &loops_portable;
+}
+
+// The best time of all threads running the FMA loop, or each reading its share of `memory`.
+static double best_time(const cpu_loops *loops, int rounds, const char *memory, size_t share) {
+    double best = INFINITY;
+    for (int run = 0; run < LIMIT_RUNS; run++) {
+        double start = omp_get_wtime();
+        float total = 0;
+#pragma omp parallel for num_threads(thread_count) reduction(+ : total)
+        for (int t = 0; t < thread_count; t++)
+            total += memory ? loops->read(memory + (size_t)t * share, share) : loops->multiply_add(rounds);
+        best = fmin(best, omp_get_wtime() - start);
+        sink = total;
+    }
+    return best;
+}
+
+static double peak_flops(const ak_context *context, ak_type compute_type) {
+    const int rounds = 1 << 24;
+    const cpu_loops *loops = loops_for(context);
+    return (double)rounds * loops->flops_per_round * thread_count / best_time(loops, rounds, NULL, 0);
+}
+
+static double peak_read_bytes(const ak_context *context) {
+    void *memory;
+    must(ak_allocate(context, ROTATED_BYTES, &memory));
+    memset(memory, 0x3c, ROTATED_BYTES);
+    double seconds = best_time(loops_for(context), 0, memory, (size_t)(ROTATED_BYTES / thread_count / 64) * 64);
+    ak_free(context, memory);
+    return ROTATED_BYTES / seconds;
+}
+
+machine cpu_machine(int threads) {
+    thread_count = threads ? threads : omp_get_max_threads();
+    return (machine){time_calls, peak_flops, peak_read_bytes};
+}

@@ -1,0 +1,153 @@
+// attnkit-bench: makes each case, checks it against float64, and times it.
+#include "machine.h"
+#include "options.h"
+#include "report.h"
+#include "suite.h"
+
+#include <fnmatch.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { CHECKED_ROWS = 64, MOST_RUNS = 500, EXIT_USAGE = 2 };
+
+typedef struct bench {
+    options options;
+    ak_context *context;
+    machine machine;
+    double limits[AK_BF16 + 1]; // FLOP/s by compute type; bytes a second at AK_NONE
+} bench;
+
+static void show_progress(const char *step, const scenario *s) {
+    if (isatty(STDERR_FILENO))
+        fprintf(stderr, *step ? "\r\033[K%s %s..." : "\r\033[K", step, s->name);
+    else if (*step)
+        fprintf(stderr, "%s %s\n", step, s->name);
+}
+
+// The first row, the last one and random ones.
+static double sampled_error(const ak_attention_args *args) {
+    double worst = 0;
+#pragma omp parallel for reduction(max : worst)
+    for (int n = 0; n < CHECKED_ROWS; n++) {
+        rng r = {(uint64_t)n};
+        int last_sequence = sequence_count(args) - 1, last_head = q_head_count(args) - 1;
+        sequence s = sequence_at(args, n < 2 ? n * last_sequence : random_int(&r, 0, last_sequence));
+        int i = n < 2 ? n * (s.q_rows - 1) : random_int(&r, 0, s.q_rows - 1);
+        worst = fmax(worst, row_error(args, s, i, n < 2 ? n * last_head : random_int(&r, 0, last_head)));
+    }
+    return worst;
+}
+
+static double limit_for(bench *b, const scenario *s) {
+    ak_type type = is_decode(s) ? AK_NONE : s->compute_type ? s->compute_type : s->type;
+    if (b->limits[type] == 0) {
+        show_progress("measuring the machine's limit for", s);
+        b->limits[type] = type ? b->machine.peak_flops(b->context, type) : b->machine.peak_read_bytes(b->context);
+    }
+    return b->limits[type];
+}
+
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static result run_case(bench *b, scenario s) {
+    show_progress("checking", &s);
+    arena memory = {.context = b->context, .guard_front = true};
+    s.features |= WORKSPACE;
+    ak_attention_args args = make_call(&memory, s, 1), twin = on_device(&memory, args);
+    result r = {0};
+    must(ak_attention_query(b->context, &twin, &r.workspace_bytes, &r.kernel));
+    must(arena_attention(&memory, &args));
+    r.error = sampled_error(&args);
+    if (r.error <= 1) {
+        show_progress("timing", &s);
+        double seconds[MOST_RUNS];
+        r.runs = b->machine.time(b->context, twin, b->options.seconds, seconds, MOST_RUNS);
+        qsort(seconds, (size_t)r.runs, sizeof *seconds, ascending);
+        r.best_seconds = seconds[0];
+        r.median_seconds = seconds[r.runs / 2];
+        r.limit = limit_for(b, &s);
+    }
+    arena_free(&memory);
+    show_progress("", &s);
+    return r;
+}
+
+// Lets the library judge a shape, and the host its size, before any of it is allocated.
+static void check_shape(const bench *b, scenario s) {
+    static float nothing;
+    ak_attention_args args = {
+        .struct_size = sizeof args,
+        .q = ak_dense_tensor(&nothing, s.type, SHAPE(s.batch, s.q_length, s.q_heads, s.head_size)),
+        .k = ak_dense_tensor(&nothing, s.k_type, SHAPE(s.batch, s.kv_length, s.kv_heads, s.head_size)),
+        .v = ak_dense_tensor(&nothing, s.v_type, SHAPE(s.batch, s.kv_length, s.kv_heads, s.value_size)),
+        .out = ak_dense_tensor(&nothing, s.type, SHAPE(s.batch, s.q_length, s.q_heads, s.value_size))};
+    if (ak_attention_query(b->context, &args, NULL, NULL) != AK_OK) {
+        fprintf(stderr, "attnkit-bench: %s\n", ak_last_error());
+        exit(EXIT_USAGE);
+    }
+    double pages = s.page_size ? ceil((double)s.kv_length / s.page_size) * s.page_size / s.kv_length +
+                                     1.0 * s.page_size / s.kv_length
+                               : 1;
+    double bytes = s.batch * ((double)(args.q.stride[0] + args.out.stride[0]) +
+                              pages * (double)(args.k.stride[0] + args.v.stride[0])) +
+                   (s.features & CAUSAL_BIAS ? 2.0 * s.q_length * s.kv_length : 0);
+    double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    if (bytes > installed) {
+        fprintf(stderr, "attnkit-bench: this shape needs %.1f GB of host memory, and there are %.1f\n", bytes / 1e9,
+                installed / 1e9);
+        exit(EXIT_USAGE);
+    }
+}
+
+static bool is_chosen(const options *o, const scenario *s) {
+    return !o->filter || !fnmatch(o->filter, s->name, FNM_CASEFOLD);
+}
+
+static int run_cases(bench *b, const scenario *cases) {
+    int chosen = 0, wrong = 0;
+    for (const scenario *s = cases; s->name; s++) chosen += is_chosen(&b->options, s);
+    if (!chosen) {
+        fprintf(stderr, "attnkit-bench: --case is \"%s\", which matches nothing in --list-cases\n", b->options.filter);
+        return EXIT_USAGE;
+    }
+    begin_report(b->options.json, ak_context_description(b->context));
+    for (; cases->name; cases++) {
+        if (!is_chosen(&b->options, cases)) continue;
+        scenario s = with_defaults(*cases);
+        result r = b->options.list_cases ? (result){0} : run_case(b, s);
+        report_case(&s, b->options.list_cases ? NULL : &r);
+        wrong += r.error > 1;
+    }
+    end_report();
+    return wrong ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv) {
+    bench b = {.options = parse_options(argc, argv)};
+    if (b.options.list_backends) {
+        report_backends(b.options.json, b.options.context);
+        return EXIT_SUCCESS;
+    }
+    must(ak_context_create(&b.options.context, &b.context));
+    ak_backend backend = ak_context_backend(b.context);
+    b.machine = cpu_machine(b.options.context.threads);
+#ifdef HAS_CUDA
+    if (backend == AK_BACKEND_CUDA && !b.options.list_cases) b.machine = cuda_machine(b.options.context.device);
+#else
+    if (backend != AK_BACKEND_CPU) {
+        fputs("attnkit-bench: this build cannot time a GPU; use --backend cpu\n", stderr);
+        return EXIT_FAILURE;
+    }
+#endif
+    if (b.options.seconds == 0) b.options.seconds = backend == AK_BACKEND_CPU ? 1 : 0.2;
+    scenario custom[] = {b.options.shape, {0}};
+    if (!custom->type) custom->type = backend == AK_BACKEND_CPU ? AK_F32 : AK_BF16;
+    if (custom->name) check_shape(&b, with_defaults(*custom));
+    int status = run_cases(&b, custom->name ? custom : suite_for(backend));
+    ak_context_destroy(b.context);
+    return status;
+}

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "harness/scenario.h"
+
+typedef struct options {
+    ak_context_args context;
+    scenario shape;     // one case in place of the suite, if it has a name
+    const char *filter; // a shell pattern over the suite's names
+    double seconds;     // spent timing each case
+    bool json, list_backends, list_cases;
+} options;
+
+extern const char *const backend_names[AK_BACKEND_HIP + 1];
+
+// Ends the program after --help, or with a message and status 2 for bad flags.
+options parse_options(int argc, char **argv);

@@ -1,0 +1,59 @@
+#include "suite.h"
+
+#include <math.h>
+
+#define CASE(title, t, b, sq, sk, hq, hkv, d, ...) {title, b, sq, sk, hq, hkv, d, .type = t, .features = __VA_ARGS__}
+
+static const scenario cpu_suite[] = {
+    // name, type, batch, q and kv length, q and kv heads, head size, features and other options
+    CASE("prefill-2k", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL),
+    CASE("prefill-2k-f16", AK_F16, 1, 2048, 2048, 32, 8, 128, CAUSAL),
+    CASE("prefill-2k-bf16", AK_BF16, 1, 2048, 2048, 32, 8, 128, CAUSAL),
+    CASE("prefill-encoder", AK_F32, 8, 512, 512, 12, 12, 64, 0),
+    CASE("prefill-4k-full", AK_F32, 1, 4096, 4096, 8, 8, 128, 0),
+    CASE("window-512", AK_F32, 1, 8192, 8192, 8, 8, 128, CAUSAL | LEFT, .window_left = 511),
+    CASE("decode-32k", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR),
+    CASE("decode-32k-f16", AK_F16, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR),
+    {0},
+};
+
+static const scenario gpu_suite[] = {
+    CASE("prefill-4k", AK_BF16, 4, 4096, 4096, 32, 8, 128, CAUSAL),
+    CASE("prefill-16k", AK_BF16, 1, 16384, 16384, 32, 8, 128, CAUSAL),
+    CASE("prefill-1k", AK_BF16, 1, 1024, 1024, 32, 8, 128, CAUSAL),
+    CASE("prefill-8k-full", AK_BF16, 2, 8192, 8192, 16, 16, 128, 0),
+    CASE("prefill-d64", AK_BF16, 4, 4096, 4096, 32, 32, 64, 0),
+    CASE("prefill-d256", AK_BF16, 2, 8192, 8192, 16, 8, 256, CAUSAL),
+    CASE("window-1k", AK_BF16, 1, 16384, 16384, 16, 16, 128, CAUSAL | LEFT, .window_left = 1023),
+    CASE("decode-1k", AK_BF16, 1, 1, 1024, 32, 8, 128, 0),
+    CASE("decode-32k", AK_BF16, 1, 1, 32768, 32, 8, 128, 0),
+    CASE("decode-128k", AK_BF16, 1, 1, 131072, 32, 8, 128, 0),
+    CASE("decode-batch", AK_BF16, 64, 1, 4096, 32, 8, 128, 0),
+    {0},
+};
+
+const scenario *suite_for(ak_backend backend) { return backend == AK_BACKEND_CPU ? cpu_suite : gpu_suite; }
+
+static int q_length_of(const scenario *s, int b) { return s->q_lengths ? s->q_lengths[b] : s->q_length; }
+static int kv_length_of(const scenario *s, int b) { return s->kv_lengths ? s->kv_lengths[b] : s->kv_length; }
+
+// The keys that any of the queries `first` to `last` sees.
+static double visible_keys(const scenario *s, int b, int first, int last) {
+    double length = kv_length_of(s, b), shift = length - q_length_of(s, b);
+    double begin = s->features & LEFT ? fmax(first + shift - s->window_left, 0) : 0;
+    return fmax((s->features & (CAUSAL | CAUSAL_BIAS) ? last + shift + 1 : length) - begin, 0);
+}
+
+double count_flops(const scenario *s) {
+    double pairs = 0;
+    for (int b = 0; b < s->batch; b++)
+        for (int i = 0; i < q_length_of(s, b); i++) pairs += visible_keys(s, b, i, i);
+    return 2 * pairs * s->q_heads * (s->head_size + s->value_size);
+}
+
+double count_bytes(const scenario *s) {
+    double keys = 0;
+    for (int b = 0; b < s->batch; b++) keys += visible_keys(s, b, 0, q_length_of(s, b) - 1);
+    int64_t value_bytes = s->features & V_IN_K ? 0 : bytes_of(s->v_type, s->value_size);
+    return keys * s->kv_heads * (double)(bytes_of(s->k_type, s->head_size) + value_bytes);
+}
