@@ -66,8 +66,33 @@ static void matches_float64(void **state) {
     }
 }
 
+static void what_models_use_stays_on_the_hopper_kernel(void **state) {
+    if (!strstr(ak_context_description(context), "sm_90")) skip();
+    const unsigned features[] = {0,    LEFT, PACKED, Q_LENGTHS | KV_LENGTHS, SINKS | LSE, ALIBI, Q_VALID | KV_VALID,
+                                 BIAS, MASK};
+    const int sizes[][2] = {{64, 64}, {72, 72}, {80, 80}, {96, 96}, {128, 128}, {192, 128}, {256, 256}};
+    for (size_t n = 0; n < COUNT(features) * COUNT(sizes); n++) {
+        const int *size = sizes[n % COUNT(sizes)];
+        scenario s = {"",
+                      2,
+                      99,
+                      99,
+                      4,
+                      2,
+                      size[0],
+                      size[1],
+                      CAUSAL | features[n / COUNT(sizes)],
+                      n % 2 ? AK_F16 : AK_BF16,
+                      .chunk = n % 3 ? 0 : 32,
+                      .softcap = n % 5 ? 0 : 30};
+        ak_attention_args args = make_call(&memory, s, 1);
+        assert_non_null(strstr(kernel_for(&args), "hopper"));
+        arena_free(&memory);
+    }
+}
+
 int main(void) {
-    struct CMUnitTest tests[COUNT(cases)];
+    struct CMUnitTest tests[COUNT(cases) + 1] = {[COUNT(cases)] = TEST(what_models_use_stays_on_the_hopper_kernel)};
     for (size_t i = 0; i < COUNT(cases); i++)
         tests[i] = (struct CMUnitTest){cases[i].name, matches_float64, NULL, empty_memory, (void *)&cases[i]};
     return RUN_TESTS(tests);

@@ -4,10 +4,11 @@
 #include <float.h>
 
 // Few and many query rows go to different kernels, so tests of one row try both.
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are names to declare
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names to declare
 #define EACH_TYPE_AND_HEIGHT(type, rows)                                                                               \
     EACH_FLOAT (type)                                                                                                  \
         for (int rows = 1; rows <= 150; rows += 149)
+// NOLINTEND(bugprone-macro-parentheses)
 
 static void expect_all_rows(const ak_attention_args *a, double expected) {
     attend(a);
@@ -164,6 +165,18 @@ static void mixed_strides(void **state) {
     }
 }
 
+// A prefix that a batch shares, or one KV head expanded to many, has a stride of 0.
+static void broadcast_keys(void **state) {
+    EACH_TYPE_AND_HEIGHT (type, rows)
+        for (int axis = 0; axis < 3; axis++) {
+            ak_attention_args a = make_call(&memory, (scenario){"", 2, rows, 200, 2, 2, CHANNELS, .type = type}, 1);
+            a.q.stride[axis] = a.k.stride[axis] = a.v.stride[axis] = 0;
+            attend(&a);
+            assert_true(worst_error(&memory, &a) <= 1);
+            arena_free(&memory);
+        }
+}
+
 static void empty_sequences(void **state) {
     EACH_FLOAT (type) {
         ak_attention_args a = ramp_of((scenario){"", 4, 1, 3, 9, 3, .features = PACKED, .type = type,
@@ -229,6 +242,7 @@ int main(void) {
         TEST(offsets_beyond_32_bits),
         TEST(more_blocks_than_a_grid_axis),
         TEST(mixed_strides),
+        TEST(broadcast_keys),
         TEST(empty_sequences),
         TEST(no_keys_or_queries_at_all),
         TEST(base_of_lse),

@@ -38,7 +38,8 @@ typedef struct ak_attention {
     ak_rows q, k, v, out, lse;
     ak_side queries, keys;
     ak_table page_table;
-    int32_t pages, page_size;
+    int32_t pages;
+    ak_divisor page_size;
 
     float scale, softcap;
     ak_table bias_scale, alibi_slopes, sinks, k_scale, v_scale;
@@ -46,7 +47,7 @@ typedef struct ak_attention {
 
     int32_t q_offset;
     int32_t window_left, window_right; // negative is no bound; `causal` is a right side of 0
-    int32_t causal_block, chunk;
+    ak_divisor causal_block, chunk;
     ak_table key_limits;
     bool align_end, batch_invariant;
 } ak_attention;
@@ -107,7 +108,7 @@ AK_INLINE int32_t ak_page_at(const ak_attention *p, int32_t b, int32_t entry) {
 AK_INLINE const char *ak_key_row(const ak_attention *p, const ak_rows *rows, const ak_sequence *s, int32_t j,
                                  int32_t head) {
     if (!p->page_table.data) return ak_row(rows, s->index, s->kv.start + j, head);
-    return ak_row(rows, ak_page_at(p, s->index, j / p->page_size), j % p->page_size, head);
+    return ak_row(rows, ak_page_at(p, s->index, ak_divide(j, p->page_size)), ak_remainder(j, p->page_size), head);
 }
 
 // The entry of bias or mask for query i and key 0.
@@ -117,13 +118,13 @@ AK_INLINE const char *ak_pair_row(const ak_pairs *pairs, int32_t b, int32_t head
 
 // Ends a row's softmax, given the sum of exp(s - max) over its visible keys. Stores lse, and returns what the
 // accumulated values are multiplied by. A factor of 0 means that the row is zeros, whatever was accumulated.
-AK_INLINE float ak_finish_row(const ak_attention *p, const ak_sequence *s, int32_t i, int32_t head, float max,
-                              float sum, bool store_lse) {
+AK_INLINE float ak_finish_row(const ak_attention *p, const ak_sequence *s, int32_t i, int32_t head, int32_t kv_head,
+                              float max, float sum, bool store_lse) {
     float factor = 0, lse = -INFINITY;
     if (i < s->q.length) {
         lse = ak_head_value(&p->sinks, head, -INFINITY);
         if (sum != 0) {
-            factor = p->v_scale.data ? ak_head_value(&p->v_scale, head / p->group, 1) : 1;
+            factor = ak_head_value(&p->v_scale, kv_head, 1);
             if (p->sinks.data) {
                 float top = fmaxf(max, lse), share = expf(max - top);
                 sum = sum * share + expf(lse - top);

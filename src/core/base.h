@@ -25,6 +25,26 @@ AK_INLINE int64_t ak_max64(int64_t a, int64_t b) { return a > b ? a : b; }
 AK_INLINE int64_t ak_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 AK_INLINE int64_t ak_round_up(int64_t a, int64_t b) { return ak_ceil_div(a, b) * b; }
 
+// Division by a multiplication. A GPU divides in some 30 instructions, which a cold kernel fetches from memory.
+typedef struct ak_divisor {
+    int32_t value; // 0 stands for "none", and is never divided by
+    uint32_t magic, shift;
+} ak_divisor;
+
+static inline ak_divisor ak_divisor_of(int32_t value) {
+    ak_divisor d = {value, 0, 0};
+    while (INT64_C(1) << d.shift < value) d.shift++;
+    if (value) d.magic = (uint32_t)((((UINT64_C(1) << d.shift) - (uint32_t)value) << 32) / (uint32_t)value + 1);
+    return d;
+}
+
+// n is not negative.
+AK_INLINE int32_t ak_divide(int32_t n, ak_divisor d) {
+    return (int32_t)(((uint32_t)((uint64_t)(uint32_t)n * d.magic >> 32) + (uint32_t)n) >> d.shift);
+}
+
+AK_INLINE int32_t ak_remainder(int32_t n, ak_divisor d) { return n - ak_divide(n, d) * d.value; }
+
 AK_INLINE int32_t ak_gcd(int32_t a, int32_t b) {
     while (b) {
         int32_t rest = a % b;

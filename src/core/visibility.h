@@ -18,9 +18,9 @@ typedef struct ak_key {
     int32_t segment; // negative for a key that nobody sees
 } ak_key;
 
-AK_INLINE int64_t ak_floor_to(int32_t x, int32_t step) {
-    int32_t rest = x % step;
-    return (int64_t)x - (rest < 0 ? rest + step : rest);
+AK_INLINE int64_t ak_floor_to(int32_t x, ak_divisor step) {
+    int32_t sign = x < 0 ? -1 : 0; // floor(x / n) is ~(~x / n) below zero
+    return (int64_t)(ak_divide(x ^ sign, step) ^ sign) * step.value;
 }
 
 // A query under the lengths and position rules alone.
@@ -28,11 +28,12 @@ AK_INLINE ak_query ak_query_from(const ak_attention *p, const ak_sequence *s, in
     int64_t first = INT32_MIN, last = INT32_MAX;
     if (p->window_left >= 0) first = ak_max64(first, (int64_t)position - p->window_left);
     if (p->window_right >= 0) last = ak_min64(last, (int64_t)position + p->window_right);
-    if (p->causal_block) last = ak_min64(last, ak_floor_to(position, p->causal_block) + p->causal_block - 1);
-    if (p->chunk) {
+    if (p->causal_block.value)
+        last = ak_min64(last, ak_floor_to(position, p->causal_block) + p->causal_block.value - 1);
+    if (p->chunk.value) {
         int64_t start = ak_floor_to(position, p->chunk);
         first = ak_max64(first, start);
-        last = ak_min64(last, start + p->chunk - 1);
+        last = ak_min64(last, start + p->chunk.value - 1);
     }
     ak_query query = {position, (int32_t)first, (int32_t)last, s->kv.length, 0};
     return query;
@@ -156,6 +157,12 @@ AK_INLINE ak_range ak_range_of(int32_t first, int32_t last, int32_t limit) {
     int32_t end = last < limit ? ak_max(last + 1, 0) : limit;
     ak_range range = {ak_clamp(first, 0, end), end};
     return range;
+}
+
+// The least range that covers both. Start from {INT32_MAX, 0}.
+AK_INLINE ak_range ak_join_ranges(ak_range all, ak_range next) {
+    ak_range joined = {ak_min(all.begin, next.begin), ak_max(all.end, next.end)};
+    return next.begin < next.end ? joined : all;
 }
 
 // No query of the span sees a key outside this range, and no kernel lets such a key reach their results.

@@ -55,7 +55,7 @@ static int32_t sequence_of_task(const job *j, int64_t task) {
 static void clear_row(const ak_attention_task *task, int64_t row) {
     const ak_attention *p = task->problem;
     int32_t token = (int32_t)(row / p->group), head = task->kv_head * p->group + (int32_t)(row % p->group);
-    ak_finish_row(p, &task->sequence, token, head, -INFINITY, 0, true);
+    ak_finish_row(p, &task->sequence, token, head, task->kv_head, -INFINITY, 0, true);
     memset(ak_query_row(&p->out, &task->sequence, token, head), 0, (size_t)ak_row_bytes(p->out.type, p->value_size));
 }
 

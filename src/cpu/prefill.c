@@ -69,8 +69,8 @@ static void finish_tile(const tile *t, const ak_attention_task *task, const pack
               t->vectors * VEC_LANES);
     for (int lane = 0; lane < q->count; lane++) {
         int v = lane / VEC_LANES, i = lane % VEC_LANES;
-        float factor =
-            ak_finish_row(p, &task->sequence, q->token[lane], q->head[lane], t->max[v][i], t->sum[v][i], true);
+        float factor = ak_finish_row(p, &task->sequence, q->token[lane], q->head[lane], task->kv_head, t->max[v][i],
+                                     t->sum[v][i], true);
         write_row(p->out.type, ak_query_row(&p->out, &task->sequence, q->token[lane], q->head[lane]),
                   staging->values + lane * staging->stride, p->value_size, factor);
     }
@@ -185,7 +185,7 @@ static void run(const ak_attention_task *task, char *scratch) {
         t->vectors = vectors_for(rows);
         gather_queries(&t->queries, task, task->first_row + (int64_t)n * PANEL_WIDTH, rows);
         begin_tile(t, task, &block.k);
-        reach = (ak_range){ak_min(reach.begin, t->queries.reach.begin), ak_max(reach.end, t->queries.reach.end)};
+        reach = ak_join_ranges(reach, t->queries.reach);
     }
 
     // Blocks start at multiples of their size, so a tile's bits do not depend on which tiles share its task.

@@ -1,5 +1,5 @@
 // The CUDA module: devices, memory, and the choice among its kernels.
-#include "cuda/platform.cuh"
+#include "cuda/sm90/attention.cuh"
 #include "gpu/attention.cuh"
 
 #include <stdlib.h>
@@ -23,6 +23,8 @@ template <typename Action> ak_status on_device(const ak_device *device, ak_error
     return status;
 }
 
+[[maybe_unused]] bool is_hopper(const ak_device *device) { return device->level == 90; }
+
 // Tells which architecture's code the driver takes from this module.
 __global__ void probe() {}
 
@@ -32,6 +34,7 @@ ak_status find_level(ak_device *device, const cudaDeviceProp &gpu, ak_error *err
         return AK_FAIL(error, AK_UNSUPPORTED, "the CUDA module cannot run on %.100s (sm_%d%d): %s", gpu.name, gpu.major,
                        gpu.minor, cudaGetErrorString(result));
     device->level = code.ptxVersion;
+    if (device->level == 90 && gpu.major != 9) device->level = 89; // Hopper's own instructions run nowhere else
     const char *cap = getenv("ATTNKIT_CUDA_ARCH");
     if (!cap || !*cap) return AK_OK;
     char *end;
@@ -71,6 +74,8 @@ ak_status open_device(ak_device *device, ak_error *error) {
         device->cache_bytes = gpu.l2CacheSize;
         snprintf(device->description, sizeof device->description, "%s, sm_%d kernels", gpu.name, device->level);
         AK_TRY(load_shared_kernels(*device, error));
+        if constexpr (AK_HAS_SM90)
+            if (is_hopper(device)) AK_TRY(sm90::load_kernels(error));
         return create_pool(device, error);
     });
 }
@@ -112,11 +117,17 @@ ak_status copy(const ak_call *call, void *to, const void *from, size_t bytes) {
 }
 
 ak_plan plan_attention(const ak_device *device, const ak_attention *problem) {
+    if constexpr (AK_HAS_SM90)
+        if (is_hopper(device) && sm90::serves(*problem)) return sm90::plan_attention(*device, *problem);
     return plan_shared_attention(*device, *problem);
 }
 
 ak_status attention(const ak_call *call, const ak_attention *problem) {
-    return on_device(call->device, call->error, [&] { return run_shared_attention(*call, *problem); });
+    return on_device(call->device, call->error, [&] {
+        if constexpr (AK_HAS_SM90)
+            if (is_hopper(call->device) && sm90::serves(*problem)) return sm90::run_attention(*call, *problem);
+        return run_shared_attention(*call, *problem);
+    });
 }
 
 } // namespace

@@ -32,6 +32,17 @@ DEVICE bool any_lane(bool x) { return __any_sync(kAllLanes, x); }
 // The lowest lane where x holds, or -1.
 DEVICE int first_lane(bool x) { return __ffs(__ballot_sync(kAllLanes, x)) - 1; }
 
+DEVICE int min_of_lanes(int x) {
+#if AK_BEFORE_SM80
+    unrolled_for (int distance = 1; distance < kLanes; distance *= 2) x = min(x, from_partner(x, distance));
+    return x;
+#else
+    return __reduce_min_sync(kAllLanes, x);
+#endif
+}
+
+DEVICE int max_of_lanes(int x) { return ~min_of_lanes(~x); }
+
 // ---- Copies into shared memory ----
 
 DEVICE char *dynamic_shared() {
@@ -116,6 +127,11 @@ inline ak_status launch(const ak_call &call, const void *kernel, dim3 grid, int 
         call.error,
         cudaLaunchKernel(kernel, grid, threads, arguments, shared_bytes, static_cast<cudaStream_t>(call.stream)),
         "launch a kernel");
+}
+
+inline ak_status zero_async(const ak_call &call, void *memory, size_t bytes) {
+    return report(call.error, cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(call.stream)),
+                  "clear scratch");
 }
 
 inline ak_status allow_shared_bytes(ak_error *error, const void *kernel, int bytes) {

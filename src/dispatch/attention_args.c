@@ -73,9 +73,9 @@ static ak_status read_pages(const ak_attention_args *args, ak_operands *operands
     AK_REQUIRE(ak_given(&args->kv_lengths), "kv_lengths is missing; page_table needs it");
     TABLE(p->page_table, page_table, AK_I32, extended(shape_1d(p->batch), AK_ANY), 0);
     p->pages = (int32_t)args->k.shape[0];
-    p->page_size = (int32_t)args->k.shape[1];
-    AK_REQUIRE(p->page_size > 0, "k has pages of 0 tokens; expected 1 or more");
-    p->keys.tokens = p->pages ? (int32_t)ak_min64(args->page_table.shape[1] * p->page_size, INT32_MAX) : 0;
+    p->page_size = ak_divisor_of((int32_t)args->k.shape[1]);
+    AK_REQUIRE(p->page_size.value > 0, "k has pages of 0 tokens; expected 1 or more");
+    p->keys.tokens = p->pages ? (int32_t)ak_min64(args->page_table.shape[1] * p->page_size.value, INT32_MAX) : 0;
     return AK_OK;
 }
 
@@ -133,8 +133,8 @@ static ak_status read_position_rules(const ak_attention_args *args, ak_attention
     p->align_end = args->align == AK_ALIGN_END;
     p->window_left = window_side(args->window_left, args->has_window_left);
     p->window_right = args->causal ? 0 : window_side(args->window_right, args->has_window_right);
-    p->causal_block = args->causal_block;
-    p->chunk = args->chunk;
+    p->causal_block = ak_divisor_of(args->causal_block);
+    p->chunk = ak_divisor_of(args->chunk);
     return AK_OK;
 }
 

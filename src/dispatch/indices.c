@@ -47,7 +47,7 @@ static ak_status check_pages(const ak_attention *p, int32_t b) {
     ak_query_span span = ak_span_of_queries(p, &s, 0, s.q.length - 1);
     int32_t begin = p->keys.positions.data ? 0 : ak_max(span.low.first, 0);
     if (begin >= s.kv.length) return AK_OK;
-    for (int32_t entry = begin / p->page_size; entry <= (s.kv.length - 1) / p->page_size; entry++) {
+    for (int32_t entry = begin / p->page_size.value; entry <= (s.kv.length - 1) / p->page_size.value; entry++) {
         int32_t page = ak_int_at(&p->page_table, b, entry, 0);
         AK_REQUIRE(page >= 0 && page < p->pages, "page_table[%d, %d] is %d; expected 0 to %d", b, entry, page,
                    p->pages - 1);

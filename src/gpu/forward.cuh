@@ -131,7 +131,7 @@ template <typename T, int kWidth, int kStrips, bool kGeneral> struct Forward {
 
             unrolled_for (int m = 0; m < kStrips; m++) {
                 Rules<kKeys / 16> rules(job, work, first_row(m), key);
-                Scaling scaling = rules.template apply < kGeneral, kType<T> == AK_F32 > (scores[m], altered);
+                Scaling scaling = rules.template apply < kGeneral, kType<T> == AK_F32 > (scores[m], altered, [] {});
                 softmax[m].absorb(scores[m], scaling).apply(out[m]);
             }
             add_values(out, scores);

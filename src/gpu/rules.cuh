@@ -5,10 +5,12 @@
 
 namespace ak {
 
-// Whether a call needs more than a positive scale, lengths and position rules.
-inline bool needs_general_rules(const ak_attention &p) {
-    return TileMap::needed(p) || p.softcap != 0 || p.alibi_slopes.data || p.k_scale.data || !(p.scale > 1e-30f);
+// Whether even a whole, unbiased tile's scores need more than the call's positive scale.
+inline bool alters_all_scores(const ak_attention &p) {
+    return p.softcap != 0 || p.alibi_slopes.data || p.k_scale.data || !(p.scale > 1e-30f);
 }
+
+inline bool needs_general_rules(const ak_attention &p) { return TileMap::needed(p) || alters_all_scores(p); }
 
 // Calls visit(value, r, step) for each of a lane's elements; its column is Block::first_column() + step.
 template <int kBlocks, typename Visit> DEVICE void for_each(Block (&strip)[kBlocks], Visit visit) {
@@ -30,29 +32,21 @@ template <int kBlocks> class Rules {
     DEVICE Rules(const Job &job, const Work &work, int first_row, int key)
         : job(job), p(job.problem), work(work), first_row(first_row), key(key) {}
 
-    template <bool kGeneral, bool kPrecise = false> DEVICE Scaling apply(Strip &scores, bool altered) const {
+    // Calls make_room() before it reads any tensor of rules, which takes many registers.
+    template <bool kGeneral, bool kPrecise = false, typename MakeRoom>
+    DEVICE Scaling apply(Strip &scores, bool altered, MakeRoom make_room) const {
         if constexpr (kGeneral) {
-            float scale = p.scale * ak_head_value(&p.k_scale, work.kv_head, 1);
-            Scaling scaling = {scale, kPrecise || !(scale > 1e-30f) || p.alibi_slopes.data || (altered && p.bias.data)};
-            if (p.softcap != 0) {
-                float inner = scale / p.softcap;
-                for_each(scores, [&](float &s, int, int) { s = kPrecise ? tanhf(s * inner) : fast_tanh(s * inner); });
-                scaling.unit = p.softcap;
-            }
-            if (scaling.biased) {
-                for_each(scores, [&](float &s, int, int) { s *= scaling.unit; });
-                scaling.unit = 1;
-            }
+            Scaling scaling = scale_and_cap<kPrecise>(scores, altered);
             if (p.alibi_slopes.data && !p.keys.positions.data) add_alibi(scores);
-            if (altered && p.bias.type == AK_F32)
-                add_bias(scores, AK_F32);
-            else if (altered && p.bias.data)
-                add_bias(scores, p.bias.type == AK_F16 ? AK_F16 : AK_BF16);
-            if (altered && p.mask.data) apply_mask(scores);
-            if (ak_has_token_rules(&p.keys) && (altered || (p.alibi_slopes.data && p.keys.positions.data)))
-                apply_key_rules(scores);
-            else if (altered)
-                hide_out_of_range<true>(scores);
+            make_room(); // on every path, or ptxas counts the room as taken
+            if (!altered && !(p.alibi_slopes.data && p.keys.positions.data)) return scaling;
+            if (p.keys.positions.data || !has_adjacent_keys()) {
+                apply_one_by_one(scores);
+                return scaling;
+            }
+            if (ak_has_dense_rules(&p)) apply_dense_rules(scores);
+            if (ak_has_token_rules(&p.keys)) hide_other_segments(scores);
+            hide_out_of_range<true>(scores);
             return scaling;
         } else {
             if (altered) hide_out_of_range<false>(scores);
@@ -81,15 +75,30 @@ template <int kBlocks> class Rules {
 
     DEVICE int lane_key() const { return key + Block::first_column(); }
 
+    template <bool kPrecise> DEVICE Scaling scale_and_cap(Strip &scores, bool altered) const {
+        float scale = p.scale * ak_head_value(&p.k_scale, work.kv_head, 1), unit = p.softcap != 0 ? p.softcap : scale;
+        if (p.softcap != 0) {
+            float inner = scale / p.softcap;
+            for_each(scores, [&](float &s, int, int) { s = kPrecise ? tanhf(s * inner) : fast_tanh(s * inner); });
+        }
+        if (!kPrecise && unit > 1e-30f && !p.alibi_slopes.data && !(altered && p.bias.data)) return {unit, false};
+        for_each(scores, [&](float &s, int, int) { s *= unit; });
+        return {1, true};
+    }
+
     template <bool kGeneral> DEVICE void hide_out_of_range(Strip &scores) const {
         int begin[Block::kRows], end[Block::kRows];
+        bool starts_late = false;
         unrolled_for (int r = 0; r < Block::kRows; r++) {
             ak_query q = query<kGeneral>(r);
             ak_range range = ak_range_of(q.first, q.last, q.limit);
             begin[r] = range.begin - lane_key();
             end[r] = range.end - lane_key();
+            starts_late |= begin[r] > 0;
         }
-        for_each(scores, [&](float &s, int r, int step) { s = step >= begin[r] && step < end[r] ? s : -INFINITY; });
+        for_each(scores, [&](float &s, int r, int step) { s = step < end[r] ? s : -INFINITY; });
+        if (any_lane(starts_late))
+            for_each(scores, [&](float &s, int r, int step) { s = step >= begin[r] ? s : -INFINITY; });
     }
 
     DEVICE void add_alibi(Strip &scores) const {
@@ -101,56 +110,80 @@ template <int kBlocks> class Rules {
         for_each(scores, [&](float &s, int r, int step) { s -= slope[r] * fabsf(offset[r] - step); });
     }
 
-    // Calls visit(score, r, entry, exists); the entries of keys past the sequence may not be read.
-    template <typename Visit> DEVICE void for_each_entry(Strip &scores, const ak_pairs &pairs, Visit visit) const {
-        const char *entries[Block::kRows];
-        unrolled_for (int r = 0; r < Block::kRows; r++)
-            entries[r] = ak_pair_row(&pairs, work.sequence.index, row(r).head, row(r).token) + lane_key() * pairs.key;
-        int end = work.sequence.kv.length - lane_key(), reached[Block::kRows] = {};
-        for_each(scores, [&](float &s, int r, int step) {
-            entries[r] += (step - reached[r]) * pairs.key; // offsets from the start would each claim two registers
-            reached[r] = step;
-            visit(s, r, entries[r], step < end);
+    DEVICE const char *first_entry(const ak_pairs &pairs, int r) const {
+        return ak_pair_row(&pairs, work.sequence.index, row(r).head, row(r).token) + lane_key() * pairs.key;
+    }
+
+    // A select, where adding -inf would do, keeps a hidden key's NaN out.
+    static DEVICE float biased(float score, float bias, float scale) {
+        return bias == -INFINITY ? bias : score + ak_scale_bias(bias, scale);
+    }
+
+    // Calls visit(score, entry) along row r of a bias or mask whose keys are adjacent.
+    template <typename Entry, typename Visit>
+    DEVICE void along_row(Strip &scores, const ak_pairs &pairs, int r, Visit visit) const {
+        const Entry *entries = reinterpret_cast<const Entry *>(first_entry(pairs, r));
+        int end = work.sequence.kv.length - lane_key();
+        for_each(scores, [&](float &s, int which, int step) {
+            if (which == r) visit(s, step < end ? entries[step] : Entry{});
         });
     }
 
-    DEVICE void add_bias(Strip &scores, int32_t type) const {
-        float scale[Block::kRows];
-        unrolled_for (int r = 0; r < Block::kRows; r++) scale[r] = ak_head_value(&p.bias_scale, row(r).head, 1);
-        for_each_entry(scores, p.bias, [&](float &s, int r, const char *entry, bool exists) {
-            float bias = exists ? read_bias(type, entry) : 0;
-            s = bias == -INFINITY ? bias : s + ak_scale_bias(bias, scale[r]); // a select keeps a hidden key's NaN out
-        });
+    DEVICE bool has_adjacent_keys() const {
+        return (!p.bias.data || p.bias.key == (p.bias.type == AK_F32 ? 4 : 2)) && (!p.mask.data || p.mask.key == 1);
     }
 
-    DEVICE void apply_mask(Strip &scores) const {
-        for_each_entry(scores, p.mask, [](float &s, int, const char *entry, bool exists) {
-            char visible = exists ? *entry : 0;
-            s = visible ? s : -INFINITY;
-        });
-    }
-
-    // Each lane reads a few keys' tensors, and the rest arrive by shuffle.
-    DEVICE void apply_key_rules(Strip &scores) const {
-        constexpr int kHeld = (16 * kBlocks + kLanes - 1) / kLanes;
-        ak_key held[kHeld];
-        unrolled_for (int n = 0; n < kHeld; n++) {
-            int j = key + n * kLanes + lane_id();
-            held[n] = j < work.sequence.kv.length ? ak_key_at(&p, &work.sequence, j) : ak_key{j, 0, -1};
-        }
-        ak_query queries[Block::kRows];
-        float slope[Block::kRows];
+    DEVICE void apply_dense_rules(Strip &scores) const {
         unrolled_for (int r = 0; r < Block::kRows; r++) {
-            queries[r] = query(r);
-            slope[r] = p.keys.positions.data ? ak_head_value(&p.alibi_slopes, row(r).head, 0) : 0;
+            float scale = ak_head_value(&p.bias_scale, row(r).head, 1);
+            if (p.bias.type == AK_F32)
+                along_row<float>(scores, p.bias, r, [&](float &s, float bias) { s = biased(s, bias, scale); });
+            else if (p.bias.data)
+                along_row<uint16_t>(scores, p.bias, r,
+                                    [&](float &s, uint16_t bias) { s = biased(s, unpack(p.bias.type, bias), scale); });
+            if (p.mask.data)
+                along_row<char>(scores, p.mask, r, [](float &s, char visible) { s = visible ? s : -INFINITY; });
         }
-        ak_key k;
-        for_each(scores, [&](float &s, int r, int step) {
-            int lane = step % kLanes + Block::first_column();
-            const ak_key &source = held[step / kLanes];
-            if (r == 0) k = {lane_key() + step, from_lane(source.position, lane), from_lane(source.segment, lane)};
-            s = ak_sees(queries[r], k) ? s - slope[r] * ak_distance(queries[r].position, k.position) : -INFINITY;
+    }
+
+    // Each lane reads a few keys' segments, and the rest arrive by shuffle.
+    DEVICE void hide_other_segments(Strip &scores) const {
+        const ak_sequence &s = work.sequence;
+        int held[(16 * kBlocks + kLanes - 1) / kLanes], own[Block::kRows], other, j = key + lane_id();
+        unrolled_for (int &segment : held) {
+            segment = j < s.kv.length ? ak_segment_at(&p.keys, s.index, s.kv.start + j) : -1;
+            j += kLanes;
+        }
+        unrolled_for (int r = 0; r < Block::kRows; r++)
+            own[r] = ak_int_at(&p.queries.segments, s.index, s.q.start + row(r).token, 0);
+        for_each(scores, [&](float &score, int r, int step) {
+            if (r == 0) other = from_lane(held[step / kLanes], step % kLanes + Block::first_column());
+            score = other == own[r] ? score : -INFINITY;
         });
+    }
+
+    // Key positions and odd strides are rare. They take a loop, which keeps the code and the registers few.
+    DEVICE void apply_one_by_one(Strip &scores) const {
+        unrolled_for (int r = 0; r < Block::kRows; r++) {
+            const char *bias = first_entry(p.bias, r), *mask = first_entry(p.mask, r);
+            float scale = ak_head_value(&p.bias_scale, row(r).head, 1),
+                  slope = p.keys.positions.data ? ak_head_value(&p.alibi_slopes, row(r).head, 0) : 0;
+            ak_query q = query(r);
+#pragma unroll 1
+            for (int n = 0; n < kBlocks; n++)
+                unrolled_for (int c = 0; c < Block::kColumns; c++) {
+                    int step = 16 * n + Block::column_step(c);
+                    float term = -INFINITY;
+                    if (step < q.limit - lane_key()) {
+                        ak_key k = ak_key_at(&p, &work.sequence, lane_key() + step);
+                        term = biased(-slope * ak_distance(q.position, k.position),
+                                      p.bias.data ? read_bias(p.bias.type, bias + step * p.bias.key) : 0, scale);
+                        term = ak_sees(q, k) && (!p.mask.data || mask[step * p.mask.key]) ? term : -INFINITY;
+                    }
+                    unrolled_for (int m = 0; m < kBlocks; m++)
+                        if (m == n) scores[m](r, c) = term == -INFINITY ? term : scores[m](r, c) + term;
+                }
+        }
     }
 };
 

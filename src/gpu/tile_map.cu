@@ -15,6 +15,18 @@ struct Cell {
     int head, token, tokens, key, keys;
 };
 
+// The span of `count` tokens, at most a cell's, given that of one and how to join two.
+template <typename One, typename Join> DEVICE auto span_of_tokens(int count, One one, Join join) {
+    auto span = one(ak_min(lane_id(), count - 1));
+    unrolled_for (int i = kLanes; i < kCell; i += kLanes) span = join(span, one(ak_min(i + lane_id(), count - 1)));
+    int32_t bounds[2][sizeof span / 8]; // every field's least, then its greatest
+    memcpy(bounds, &span, sizeof span);
+    unrolled_for (int32_t &low : bounds[0]) low = min_of_lanes(low);
+    unrolled_for (int32_t &high : bounds[1]) high = max_of_lanes(high);
+    memcpy(&span, bounds, sizeof span);
+    return span;
+}
+
 // A real bias is known to be mixed after its first rows, so only masks are read whole.
 DEVICE int mark_dense(const ak_attention &p, const Cell &cell) {
     constexpr int kRowsInFlight = 8;
@@ -42,8 +54,11 @@ DEVICE int mark_dense(const ak_attention &p, const Cell &cell) {
 
 DEVICE int mark_cell(const ak_attention &p, const Cell &cell) {
     if (cell.tokens <= 0 || cell.keys <= 0) return AK_SOME_ALTERED;
-    ak_query_span queries = span_of_queries(p, cell.sequence, cell.token, cell.tokens);
-    ak_key_span keys = span_of_keys(p, cell.sequence, cell.key, cell.keys);
+    ak_query_span queries = span_of_tokens(
+        cell.tokens, [&](int i) { return ak_span_of_query(ak_query_at(&p, &cell.sequence, cell.token + i)); },
+        ak_join_queries);
+    ak_key_span keys = span_of_tokens(
+        cell.keys, [&](int j) { return ak_span_of_key(ak_key_at(&p, &cell.sequence, cell.key + j)); }, ak_join_keys);
     int marks = ak_mark_tile(&queries, &keys);
     if (!(marks & AK_SOME_VISIBLE) || !ak_has_dense_rules(&p)) return marks;
     return (marks & AK_SOME_ALTERED) | mark_dense(p, cell);

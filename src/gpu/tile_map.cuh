@@ -28,33 +28,6 @@ struct TileMap {
     int64_t bytes() const { return word_count() * int64_t{sizeof *words}; }
 };
 
-template <typename Span, typename Join> DEVICE Span join_across_lanes(Span span, Join join) {
-    unrolled_for (int distance = 1; distance < kLanes; distance *= 2) {
-        int32_t fields[sizeof span / 4];
-        memcpy(fields, &span, sizeof span);
-        unrolled_for (int32_t &field : fields) field = from_partner(field, distance);
-        Span other;
-        memcpy(&other, fields, sizeof span);
-        span = join(span, other);
-    }
-    return span;
-}
-
-// The span of `count` queries from `first`, worked out by the whole warp.
-DEVICE ak_query_span span_of_queries(const ak_attention &p, const ak_sequence &s, int first, int count) {
-    auto query = [&](int i) { return ak_span_of_query(ak_query_at(&p, &s, first + ak_min(i, count - 1))); };
-    ak_query_span span = query(lane_id());
-    for (int i = kLanes; i < count; i += kLanes) span = ak_join_queries(span, query(i + lane_id()));
-    return join_across_lanes(span, [](ak_query_span a, ak_query_span b) { return ak_join_queries(a, b); });
-}
-
-DEVICE ak_key_span span_of_keys(const ak_attention &p, const ak_sequence &s, int first, int count) {
-    auto key = [&](int j) { return ak_span_of_key(ak_key_at(&p, &s, first + ak_min(j, count - 1))); };
-    ak_key_span span = key(lane_id());
-    unrolled_for (int j = kLanes; j < kCell; j += kLanes) span = ak_join_keys(span, key(j + lane_id()));
-    return join_across_lanes(span, [](ak_key_span a, ak_key_span b) { return ak_join_keys(a, b); });
-}
-
 DEVICE float read_bias(int32_t type, const char *entry) {
     if (type == AK_F32) return *reinterpret_cast<const float *>(entry);
     return unpack(type, *reinterpret_cast<const uint16_t *>(entry));

@@ -24,8 +24,13 @@ template <int kKeys, bool kMapped> class Walk {
         const ak_sequence &s = work.sequence;
         int tokens = work.real_tokens();
         if (tokens && kMapped && job.map.words) {
-            ak_query_span span = span_of_queries(p, s, work.token, tokens);
-            reach = ak_reach(&p, &span);
+            reach = {INT32_MAX, 0};
+#pragma unroll 1
+            for (int i = lane_id(); i < tokens; i += kLanes) {
+                ak_query_span span = ak_span_of_query(ak_query_at(&p, &s, work.token + i));
+                reach = ak_join_ranges(reach, ak_reach(&p, &span));
+            }
+            reach = {min_of_lanes(reach.begin), max_of_lanes(reach.end)};
             clear = {0, s.kv.length};
         } else if (tokens) {
             ak_query first = ak_query_from(&p, &s, ak_default_position(&p, &s, work.token));
@@ -59,10 +64,12 @@ template <int kKeys, bool kMapped> class Walk {
     DEVICE void load_marks(const Job &job, const Work &work, int load) {
         const TileMap &map = job.map;
         int index = load * kLanes + lane_id(), slot = map.slots.first(work.sequence.index, work.sequence.q.start);
-        int heads = map.heads > 1 ? job.tiling.heads : 1, head = map.heads > 1 ? work.head : 0;
+        int heads = map.heads > 1 ? job.tiling.heads.value : 1, head = map.heads > 1 ? work.head : 0;
         int last_row = (work.token + work.real_tokens() - 1) / kCell;
         word = 0;
+#pragma unroll 1
         for (int row = work.token / kCell; row <= last_row && index < map.row_words; row++)
+#pragma unroll 1
             for (int h = head; h < head + heads; h++)
                 word |= map.words[(int64_t{slot + row} * map.heads + h) * map.row_words + index];
         loaded = load;

@@ -8,29 +8,28 @@ namespace ak {
 // Numbers the runs of `tokens` queries in all sequences. Padded sequences get `each` slots. Packed ones, where
 // that would leave most slots empty, start at slot start / tokens + b: no prefix sum, and one spare slot each.
 struct Slots {
-    int32_t tokens, each;
+    ak_divisor tokens, each;
     int64_t count;
 
     static Slots of(const ak_attention &p, int tokens) {
         int64_t each = ak_ceil_div(p.queries.max_length, tokens), packed = int64_t{p.queries.tokens / tokens} + p.batch;
-        if (p.queries.starts.data && packed < each * p.batch) return {tokens, 0, packed};
-        return {tokens, static_cast<int32_t>(each), each * p.batch};
+        if (p.queries.starts.data && packed < each * p.batch) return {ak_divisor_of(tokens), {}, packed};
+        return {ak_divisor_of(tokens), ak_divisor_of(static_cast<int32_t>(each)), each * p.batch};
     }
 
-    DEVICE int first(int b, int start) const { return each ? b * each : start / tokens + b; }
+    DEVICE int first(int b, int start) const { return each.value ? b * each.value : ak_divide(start, tokens) + b; }
 
     // The slot's sequence and first token; false for a spare slot.
     DEVICE bool locate(const ak_attention &p, int slot, ak_sequence &sequence, int &token) const {
-        int low = each ? slot / each : 0;
-        for (int high = each ? 0 : p.batch; high - low > 1;) {
-            int middle = low + (high - low) / 2;
-            bool before =
-                first(middle, ak_clamp(ak_int_at(&p.queries.starts, 0, middle, 0), 0, p.queries.tokens)) <= slot;
+        int low = each.value ? ak_divide(slot, each) : 0;
+        for (int high = each.value ? 0 : p.batch; high - low > 1;) {
+            int middle = low + (high - low) / 2, start = ak_int_at(&p.queries.starts, 0, middle, 0);
+            bool before = first(middle, ak_clamp(start, 0, p.queries.tokens)) <= slot;
             low = before ? middle : low;
             high = before ? high : middle;
         }
         sequence = ak_sequence_at(&p, low);
-        int64_t offset = int64_t{slot - first(low, sequence.q.start)} * tokens;
+        int64_t offset = int64_t{slot - first(low, sequence.q.start)} * tokens.value;
         token = static_cast<int>(offset);
         return offset >= 0 && offset < sequence.q.rows;
     }
@@ -51,54 +50,63 @@ struct Row {
     bool stored;
 };
 
+constexpr int64_t kMostItems = INT32_MAX / 2;
+
 // Heads of one group share a tile, so K and V are read once for them all and the causal diagonal is short.
 // Items go section by section, each with few enough heads for their K and V to stay in L2, and within a
 // section from the last tokens, which see the most keys, to the first.
 struct Tiling {
     Slots slots;
-    int32_t heads;     // in a tile; it divides the group
-    uint32_t per_head; // 2^16 / heads, rounded up, which divides a row number exactly
-    int32_t runs;      // of slots: one for each head block, and for each sequence where they are padded
-    int32_t section;   // runs in a section
-    int32_t run_slots;
     int64_t items;
+    ak_divisor heads;                 // in a tile; it divides the group
+    ak_divisor head_blocks, group;    // of query heads
+    int32_t run_slots;                // a run is a head block's slots: those of one sequence where they are padded
+    ak_divisor section, last_section; // runs in a section
+    ak_divisor section_items;
+    int32_t last_run; // the first of the last section
 
     static Tiling of(const ak_attention &p, int rows, int64_t cache_bytes) {
-        int heads = 1;
-        auto tiles = [&](int h) { return p.group / h * ak_ceil_div(p.queries.max_length, rows / h); };
+        int heads = 1, tokens = p.batch_invariant ? rows : p.queries.max_length;
+        auto tiles = [&](int h) { return p.group / h * ak_ceil_div(tokens, rows / h); };
         for (int h = 2; h <= ak_min(p.group, rows); h++)
             if (p.group % h == 0 && tiles(h) <= tiles(heads)) heads = h;
-        Tiling t = {Slots::of(p, rows / heads), heads, static_cast<uint32_t>(ak_ceil_div(1 << 16, heads))};
-        int64_t runs = int64_t{p.q_heads / heads} * (t.slots.each ? p.batch : 1);
+        Slots slots = Slots::of(p, rows / heads);
+        Tiling t = {slots, slots.count * (p.q_heads / heads), ak_divisor_of(heads), ak_divisor_of(p.q_heads / heads),
+                    ak_divisor_of(p.group)};
+        if (t.items > kMostItems) return t;
+        t.run_slots = slots.each.value ? slots.each.value : static_cast<int32_t>(slots.count);
+        int64_t runs = t.items / t.run_slots;
         int64_t head_bytes = ak_max64(1, int64_t{p.keys.max_length} * (p.head_size + p.value_size) * 2);
-        int64_t cached = ak_max64(1, cache_bytes / 2 / head_bytes) * (p.group / heads);
-        t.runs = static_cast<int32_t>(runs);
-        t.section = static_cast<int32_t>(ak_ceil_div(runs, ak_ceil_div(runs, cached)));
-        t.run_slots = t.slots.each ? t.slots.each : static_cast<int32_t>(t.slots.count);
-        t.items = t.slots.count * (p.q_heads / heads);
+        int64_t cached_runs = ak_max64(1, cache_bytes / 2 / head_bytes) * (p.group / heads);
+        int section = static_cast<int>(ak_ceil_div(runs, ak_ceil_div(runs, cached_runs)));
+        t.last_run = static_cast<int32_t>((runs - 1) / section * section);
+        t.section = ak_divisor_of(section);
+        t.last_section = ak_divisor_of(static_cast<int32_t>(runs - t.last_run));
+        t.section_items = ak_divisor_of(section * t.run_slots);
         return t;
     }
 
     ak_status check(ak_error *error) const {
-        if (items <= INT32_MAX / 2) return AK_OK;
+        if (items <= kMostItems) return AK_OK;
         return AK_FAIL(error, AK_UNSUPPORTED, "q has %lld tiles of rows; a GPU call takes fewer than 2^30",
                        static_cast<long long>(items));
     }
 
-    DEVICE bool locate(const ak_attention &p, uint32_t item, Work &work) const {
-        uint32_t first_run = item / (section * run_slots) * section, within = item - first_run * run_slots;
-        uint32_t width = ak_min(section, runs - first_run), run = first_run + within % width;
-        uint32_t head_blocks = p.q_heads / heads, slot = run / head_blocks * run_slots + run_slots - 1 - within / width;
-        work.head = run % head_blocks * heads;
-        work.kv_head = work.head / p.group;
+    DEVICE bool locate(const ak_attention &p, int item, Work &work) const {
+        int first_run = ak_divide(item, section_items) * section.value, within = item - first_run * run_slots;
+        ak_divisor width = first_run == last_run ? last_section : section;
+        int run = first_run + ak_remainder(within, width);
+        int slot = (ak_divide(run, head_blocks) + 1) * run_slots - 1 - ak_divide(within, width);
+        work.head = ak_remainder(run, head_blocks) * heads.value;
+        work.kv_head = ak_divide(work.head, group);
         if (!slots.locate(p, slot, work.sequence, work.token)) return false;
-        work.tokens = ak_min(slots.tokens, work.sequence.q.rows - work.token);
+        work.tokens = ak_min(slots.tokens.value, work.sequence.q.rows - work.token);
         return true;
     }
 
     DEVICE Row row(const Work &work, int r) const {
-        int step = r * per_head >> 16;
-        return {work.token + ak_min(step, work.tokens - 1), work.head + r - step * heads, step < work.tokens};
+        int step = ak_divide(r, heads);
+        return {work.token + ak_min(step, work.tokens - 1), work.head + r - step * heads.value, step < work.tokens};
     }
 };
 

@@ -1,0 +1,138 @@
+#include "cuda/sm90/attention.cuh"
+
+#include "cuda/sm90/forward.cuh"
+
+#include <cudaTypedefs.h>
+
+namespace ak::sm90 {
+namespace {
+
+struct Kernel {
+    const char *name;
+    const void *function;
+    int32_t type;
+    bool general;
+    int head_size, value_size, rows, keys, threads, shared_bytes;
+};
+
+template <typename S> Kernel kernel_of(const char *name) {
+    return {name,
+            reinterpret_cast<const void *>(forward<S>),
+            kType<typename S::T>,
+            S::kGeneral,
+            S::kHeadSize,
+            S::kValueSize,
+            S::kRows,
+            S::kKeys,
+            S::kThreads,
+            sizeof(typename S::Shared)};
+}
+
+// Head and value size, keys in a tile, consumer warpgroups, slots for Q and for K and V, and early blocks. General
+// kernels need registers for their rules, and tiles of whole map cells.
+#define PLAIN(T, head, ...) kernel_of<Shape<T, head, __VA_ARGS__, false>>("cuda-hopper-" #T "-d" #head)
+#define GENERAL(T, head, ...) kernel_of<Shape<T, head, __VA_ARGS__, true>>("cuda-hopper-" #T "-d" #head "-general")
+#define KERNELS(T)                                                                                                     \
+    PLAIN(T, 64, 64, 128, 3, 2, 4, 0), GENERAL(T, 64, 64, 128, 2, 2, 4, 3), PLAIN(T, 128, 128, 128, 2, 2, 2, 4),       \
+        GENERAL(T, 128, 128, 128, 2, 2, 2, 3), PLAIN(T, 192, 128, 128, 2, 1, 2, 3),                                    \
+        GENERAL(T, 192, 128, 128, 2, 1, 2, 3), PLAIN(T, 256, 256, 80, 2, 1, 2, 0),                                     \
+        GENERAL(T, 256, 256, 64, 2, 1, 2, 0)
+
+const Kernel kKernels[] = {KERNELS(f16), KERNELS(bf16)};
+
+bool suits_tma(const ak_rows &rows, int size, int32_t type) {
+    return rows.type == type && is_aligned(rows, size) && (rows.batch | rows.token | rows.head) >> 40 == 0;
+}
+
+const Kernel *choose(const ak_attention &p) {
+    if (!p.keys.max_length || !suits_tma(p.q, p.head_size, p.compute_type) ||
+        !suits_tma(p.k, p.head_size, p.compute_type) || !suits_tma(p.v, p.value_size, p.compute_type) ||
+        !is_aligned(p.out, p.value_size))
+        return nullptr;
+    bool general = needs_general_rules(p);
+    for (const Kernel &kernel : kKernels)
+        if (kernel.type == p.compute_type && kernel.general == general && kernel.head_size >= p.head_size &&
+            kernel.value_size >= p.value_size)
+            return &kernel;
+    return nullptr;
+}
+
+// Zeroing the counter costs a launch, which pays unless all items are alike or there are only a few rounds.
+bool needs_counter(const ak_device &device, const ak_attention &p, const Tiling &tiling) {
+    bool ragged = p.queries.starts.data || p.queries.lengths.data || p.keys.starts.data || p.keys.lengths.data;
+    bool sloped = p.window_left >= 0 || p.window_right >= 0 || p.causal_block.value || p.chunk.value;
+    if (ragged || TileMap::needed(p)) return tiling.items > device.processors;
+    return sloped && tiling.items > 4 * device.processors;
+}
+
+struct Launch {
+    const Kernel *kernel;
+    Tiling tiling;
+    int64_t counter_offset = -1, workspace_bytes = 0; // the tile map comes first
+
+    Launch(const ak_device &device, const ak_attention &p) : kernel(choose(p)) {
+        tiling = Tiling::of(p, kernel->rows, device.cache_bytes);
+        ak_reserve(&workspace_bytes, TileMap::of(p, nullptr).bytes());
+        if (needs_counter(device, p, tiling)) counter_offset = ak_reserve(&workspace_bytes, sizeof(uint32_t));
+    }
+};
+
+// Asking the runtime for the driver's function spares linking the driver.
+PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
+    static void *const function = [] {
+        void *found = nullptr;
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+        return found;
+    }();
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+ak_status encode(CUtensorMap &map, const char *name, const Boxes &boxes, ak_error *error) {
+    const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+    auto attempt = [&] {
+        return map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<char *>(boxes.data), boxes.extents,
+                             boxes.strides, boxes.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    };
+    CUresult result = attempt();
+    // A new thread has no driver context until a runtime call binds one.
+    if (result == CUDA_ERROR_INVALID_CONTEXT && cudaFree(nullptr) == cudaSuccess) result = attempt();
+    return result ? AK_FAIL(error, AK_DEVICE_FAILURE, "CUDA could not describe %s for TMA: error %d", name, result)
+                  : AK_OK;
+}
+
+} // namespace
+
+ak_status load_kernels(ak_error *error) {
+    if (!map_encoder()) return AK_FAIL(error, AK_UNSUPPORTED, "the CUDA driver lacks cuTensorMapEncodeTiled");
+    for (const Kernel &kernel : kKernels) AK_TRY(allow_shared_bytes(error, kernel.function, kernel.shared_bytes));
+    return AK_OK;
+}
+
+bool serves(const ak_attention &problem) { return choose(problem); }
+
+ak_plan plan_attention(const ak_device &device, const ak_attention &problem) {
+    Launch plan(device, problem);
+    return {plan.kernel->name, plan.workspace_bytes};
+}
+
+ak_status run_attention(const ak_call &call, const ak_attention &p) {
+    Launch plan(*call.device, p);
+    const Kernel &kernel = *plan.kernel;
+    ForwardJob job = {{p, plan.tiling, TileMap::of(p, call.workspace)}};
+    job.piece = piece_rows(p, kernel.keys);
+    job.alters_all_scores = alters_all_scores(p);
+    AK_TRY(job.tiling.check(call.error));
+    AK_TRY(encode(job.q, "q", query_boxes(p, job.tiling), call.error));
+    AK_TRY(encode(job.k, "k", cache_boxes(p, p.k, p.head_size, job.piece), call.error));
+    AK_TRY(encode(job.v, "v", cache_boxes(p, p.v, p.value_size, job.piece), call.error));
+    if (plan.counter_offset >= 0) {
+        job.counter = reinterpret_cast<uint32_t *>(call.workspace + plan.counter_offset);
+        AK_TRY(zero_async(call, job.counter, sizeof *job.counter));
+    }
+    AK_TRY(fill_tile_map(call, p, job.map));
+    unsigned blocks = static_cast<unsigned>(ak_min64(job.tiling.items, call.device->processors));
+    return launch(call, kernel.function, blocks, kernel.threads, kernel.shared_bytes, &job);
+}
+
+} // namespace ak::sm90

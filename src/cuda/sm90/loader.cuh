@@ -1,0 +1,107 @@
+// Brings tiles of Q, K and V into shared memory by TMA, which pads short heads with zeros.
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/schedule.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+#include <cuda.h>
+
+namespace ak::sm90 {
+
+// A tensor of five axes and the box that one copy takes from it. The first axis is a row's values.
+struct Boxes {
+    const char *data;
+    cuuint64_t extents[5], strides[4];
+    cuuint32_t box[5];
+};
+
+// [channel][head][token][sequence][1]
+inline Boxes query_boxes(const ak_attention &p, const Tiling &tiling) {
+    auto u = [](int64_t x) { return static_cast<cuuint64_t>(x); };
+    return {p.q.data,
+            {u(p.head_size), u(p.q_heads), u(p.queries.tokens), u(p.queries.starts.data ? 1 : p.batch), 1},
+            {u(p.q.head), u(p.q.token), u(p.q.batch), 0},
+            {kPanelWidth, static_cast<cuuint32_t>(tiling.heads.value),
+             static_cast<cuuint32_t>(tiling.slots.tokens.value), 1, 1}};
+}
+
+// A key tile is copied in pieces, none of which crosses a page.
+inline int piece_rows(const ak_attention &p, int tile_keys) {
+    return p.page_table.data ? ak_gcd(p.page_size.value, tile_keys) : tile_keys;
+}
+
+// [channel][row of a piece][token][head][sequence or page], starting one piece before the data. Rows past a
+// sequence's end may hold NaN, and must come as zeros. TMA gives zeros only past the end of an axis, so a piece
+// has an axis of its own: to take n rows, a copy starts n before that axis ends, and makes up for it by token.
+inline Boxes cache_boxes(const ak_attention &p, const ak_rows &rows, int size, int piece) {
+    auto u = [](int64_t x) { return static_cast<cuuint64_t>(x); };
+    bool paged = p.page_table.data;
+    return {rows.data - piece * rows.token,
+            {u(size), u(piece), u(paged ? p.page_size.value : p.keys.tokens) + 1, u(p.kv_heads),
+             u(paged                ? p.pages
+               : p.keys.starts.data ? 1
+                                    : p.batch)},
+            {u(rows.token), u(rows.token), u(rows.head), u(rows.batch)},
+            {kPanelWidth, static_cast<cuuint32_t>(piece), 1, 1, 1}};
+}
+
+DEVICE void prefetch_map(const CUtensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Copies one box into each panel of kRows rows.
+template <int kRows> DEVICE void copy_boxes(char *to, int panels, const CUtensorMap &map, int4 at, Barrier &barrier) {
+#pragma unroll 1
+    for (int panel = 0; panel < panels; panel++)
+        asm volatile(
+            "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+            "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to + panel * kRows * kPanelRowBytes)),
+            "l"(&map), "r"(shared_address(&barrier)), "r"(panel * kPanelWidth), "r"(at.x), "r"(at.y), "r"(at.z),
+            "r"(at.w)
+            : "memory");
+}
+
+// Fills the slots of one queue from one tensor. The width is a run-time value so that K and V share their code.
+template <int kRows, int kSlots> struct Loader {
+    const Job &job;
+    const CUtensorMap &map;
+    Queue<kSlots> &queue;
+    char *slots;
+    int panels;
+
+    DEVICE int slot_bytes() const { return panels * kRows * kPanelRowBytes; }
+    DEVICE char *slot(uint32_t n) const { return slots + queue.slot(n) * slot_bytes(); }
+
+    DEVICE void load_queries(uint32_t n, const Work &work) const {
+        const ak_sequence &s = work.sequence;
+        int4 at = {work.head, s.q.start + work.token, job.problem.queries.starts.data ? 0 : s.index, 0};
+        queue.await_room(n);
+        Barrier &barrier =
+            queue.publish(n, job.tiling.heads.value * job.tiling.slots.tokens.value * panels * kPanelRowBytes);
+        if (lane_id() == 0) copy_boxes<kRows>(slot(n), panels, map, at, barrier);
+    }
+
+    // The lanes share out the pieces.
+    DEVICE void load_cache(uint32_t n, const Step &step, int piece) const {
+        Barrier *barrier;
+#pragma unroll 1
+        for (int first = 0; first < kRows; first += kLanes * piece) {
+            int row = first + lane_id() * piece;
+            int4 at = locate(step, row, piece); // the page table is read while there is no room yet
+            if (!first) queue.await_room(n), barrier = &queue.publish(n, slot_bytes());
+            if (row < kRows) copy_boxes<kRows>(slot(n) + row * kPanelRowBytes, panels, map, at, *barrier);
+        }
+    }
+
+    DEVICE int4 locate(const Step &step, int row, int piece) const {
+        const ak_attention &p = job.problem;
+        const ak_sequence &s = step.work.sequence;
+        int j = step.key + ak_min(row, kRows - piece);
+        int count = step.reach.begin - piece < j ? ak_clamp(step.reach.end - j, 0, piece) : 0;
+        int4 at = {piece - count, s.kv.start + j + count, step.work.kv_head, p.keys.starts.data ? 0 : s.index};
+        if (p.page_table.data && count)
+            at.y = ak_remainder(j, p.page_size) + count, at.w = ak_page_at(&p, s.index, ak_divide(j, p.page_size));
+        return at;
+    }
+};
+
+} // namespace ak::sm90

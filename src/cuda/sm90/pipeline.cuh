@@ -1,0 +1,83 @@
+// How the warps of a block hand work to each other.
+#pragma once
+
+#include "cuda/platform.cuh"
+
+namespace ak::sm90 {
+
+// An mbarrier. Its phase ends when all expected threads and bytes have arrived.
+struct Barrier {
+    uint64_t state;
+
+    DEVICE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    DEVICE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+
+    DEVICE void await(uint32_t parity) {
+        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+                     "@!done bra again; }" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
+};
+
+// The barriers of a queue with one writing warp and several reading ones. Item n lies in slot n % kSlots, and each
+// warp counts items for itself. Whole warps make these calls.
+template <int kSlots> struct Queue {
+    Barrier filled[kSlots], emptied[kSlots];
+
+    static DEVICE uint32_t slot(uint32_t n) { return n % kSlots; }
+
+    DEVICE void init(int reading_warps) {
+        unrolled_for (int i = 0; i < kSlots; i++) filled[i].init(1), emptied[i].init(reading_warps);
+    }
+
+    DEVICE void await_room(uint32_t n) { emptied[slot(n)].await(~(n / kSlots) & 1); }
+
+    // Announces item n, which is there once `bytes` have been copied against the returned barrier.
+    DEVICE Barrier &publish(uint32_t n, int bytes) {
+        if (lane_id() == 0) filled[slot(n)].arrive_expecting(bytes);
+        __syncwarp();
+        return filled[slot(n)];
+    }
+
+    DEVICE void await(uint32_t n) { filled[slot(n)].await(n / kSlots & 1); }
+
+    DEVICE void release(uint32_t n, bool wanted = true) {
+        __syncwarp();
+        if (wanted && lane_id() == 0) emptied[slot(n)].arrive();
+    }
+};
+
+// Makes initialised barriers visible to the copy engine and the other threads.
+DEVICE void share_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    __syncthreads();
+}
+
+// Warpgroups take turns at starting products, so that one's softmax runs under the others' products.
+template <int kGroups> struct Turns {
+    int group;
+
+    DEVICE bool is_last() const { return group == kGroups - 1; }
+    DEVICE void take() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+    DEVICE void pass() const { asm volatile("bar.arrive %0, 256;" ::"r"(is_last() ? 1 : 2 + group) : "memory"); }
+};
+
+template <int kCount> DEVICE void give_up_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount> DEVICE void claim_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+} // namespace ak::sm90
