@@ -25,30 +25,25 @@ static void *duplicate(const ak_context *context, const ak_tensor *t) {
     return copy;
 }
 
-// A cache much larger than its queries is decode, which would never find it in the CPU's caches. So the calls
-// rotate through copies of it.
-static int time_calls(const ak_context *context, ak_attention_args args, double budget, double *seconds, int most) {
-    bool aliased = args.v.data == args.k.data;
-    size_t bytes = span_of(&args.k) + (aliased ? 0 : span_of(&args.v));
-    int copies =
-        bytes < 16 * span_of(&args.q) ? 1 : (int)fmin(ceil((double)ROTATED_BYTES / (double)bytes), MOST_COPIES);
-    void *k[MOST_COPIES] = {args.k.data}, *v[MOST_COPIES] = {args.v.data};
-    for (int i = 1; i < copies; i++) {
-        k[i] = duplicate(context, &args.k);
-        v[i] = aliased ? k[i] : duplicate(context, &args.v);
-    }
-    int runs = 0;
+// Decode would never find its cache in the CPU's caches, so the calls rotate through copies of it.
+static int time_calls(const ak_context *context, job *j, double budget, double *seconds, int most) {
+    ak_tensor **cold = j->cold;
+    bool aliased = cold[1] && cold[1]->data == cold[0]->data;
+    int tensors = !cold[0] ? 0 : !cold[1] || aliased ? 1 : 2;
+    double bytes = 0;
+    for (int t = 0; t < tensors; t++) bytes += (double)span_of(cold[t]);
+    int copies = tensors ? (int)fmin(ceil(ROTATED_BYTES / bytes), MOST_COPIES) : 1, runs = 0;
+    void *data[2][MOST_COPIES] = {{NULL}};
+    for (int t = 0; t < tensors; t++)
+        for (int i = 0; i < copies; i++) data[t][i] = duplicate(context, cold[t]);
     for (double spent = 0; runs < most && (spent < budget || runs < 3); spent += seconds[runs++]) {
-        args.k.data = k[runs % copies];
-        args.v.data = v[runs % copies];
+        for (int t = 0; t < tensors + aliased; t++) cold[t]->data = data[aliased ? 0 : t][runs % copies];
         double start = omp_get_wtime();
-        must(ak_flash_attention(context, &args));
+        j->run(context, j, NULL);
         seconds[runs] = omp_get_wtime() - start;
     }
-    for (int i = 1; i < copies; i++) {
-        ak_free(context, k[i]);
-        if (!aliased) ak_free(context, v[i]);
-    }
+    for (int t = 0; t < tensors; t++)
+        for (int i = 0; i < copies; i++) ak_free(context, data[t][i]);
     return runs;
 }
 
@@ -92,5 +87,5 @@ static double peak_read_bytes(const ak_context *context) {
 
 machine cpu_machine(int threads) {
     thread_count = threads ? threads : omp_get_max_threads();
-    return (machine){time_calls, peak_flops, peak_read_bytes};
+    return (machine){time_calls, NULL, peak_flops, peak_read_bytes};
 }

@@ -1,7 +1,8 @@
 #include "machine.h"
 
-#include "cuda/tile.cuh"
+#include "cuda/sm90/wgmma.cuh"
 
+#include <chrono>
 #include <stdlib.h>
 
 namespace {
@@ -64,14 +65,31 @@ __device__ uint32_t random_pair(uint32_t n) {
     return ((n * 2654435761u ^ n >> 3) * 2246822519u & 0x87ff87ff) | 0x38003800;
 }
 
+// With the best instruction that this build has for the GPU.
 __global__ void multiply_tiles(uint4 *memory) {
     ak::Block sums[kChains] = {};
     ak::Fragment operands[kChains + 1];
     unrolled_for (int i = 0; i < 4 * (kChains + 1); i++)
         operands[i / 4].pairs[i % 4] = random_pair(threadIdx.x * 64 + i);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    using namespace ak::sm90;
+    __shared__ Panels<16 * kChains, kPanelWidth> right;
+    for (int i = threadIdx.x; i < sizeof right / 4; i += kThreads)
+        reinterpret_cast<uint32_t *>(&right)[i] = random_pair(i);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
+    for (int round = 0; round < kRounds / 8; round += 8) {
+        open_batch();
+        unrolled_for (int i = 0; i < 8; i++)
+            Product<ak::f16, kChains>::start<false>(sums, operands[i], right.operand(0, i % 4 * 16), 1);
+        close_batch();
+        await_batch<0>(sums);
+    }
+#else
     for (int round = 0; round < kRounds / 8; round++)
         unrolled_for (int i = 0; i < kChains; i++)
             ak::Tile<ak::f16>::multiply_add(sums[i], operands[kChains], operands[i]);
+#endif
     float total = 0;
     unrolled_for (const ak::Block &sum : sums)
         unrolled_for (float x : sum.values) total += x;
@@ -91,16 +109,25 @@ double peak_read_bytes(const ak_context *) {
     return kReadBytes / best_time([] { enqueue_read(kReadBytes); });
 }
 
+// The best of a few bursts, which are too short to fill the stream's queue.
+double time_enqueueing(const ak_context *context, const job *j) {
+    constexpr int kBursts = 4, kCalls = 8;
+    std::chrono::duration<double> best{INFINITY};
+    for (int burst = 0; burst < kBursts; burst++) {
+        auto start = std::chrono::steady_clock::now();
+        for (int call = 0; call < kCalls; call++) j->run(context, j, stream);
+        best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
+        check(cudaStreamSynchronize(stream));
+    }
+    return best.count() / kCalls;
+}
+
 // Replays the call from a graph, with L2 evicted before each time.
-int time_calls(const ak_context *context, ak_attention_args args, double budget, double *seconds, int most) {
+int time_calls(const ak_context *context, job *j, double budget, double *seconds, int most) {
     cudaGraph_t graph;
     cudaGraphExec_t replay;
-    args.stream = stream;
     check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-    if (ak_flash_attention(context, &args) != AK_OK) {
-        fprintf(stderr, "error: %s\n", ak_last_error());
-        exit(1);
-    }
+    j->run(context, j, stream);
     check(cudaStreamEndCapture(stream, &graph));
     check(cudaGraphInstantiate(&replay, graph));
     int runs = 0;
@@ -123,5 +150,5 @@ machine cuda_machine(int device) {
     check(cudaEventCreate(&finished));
     check(cudaMalloc(&sweep, kReadBytes));
     check(cudaMemset(sweep, 0x3c, kReadBytes));
-    return {time_calls, peak_flops, peak_read_bytes};
+    return {time_calls, time_enqueueing, peak_flops, peak_read_bytes};
 }

@@ -53,6 +53,12 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+static void run_attention(const ak_context *context, const job *j, void *stream) {
+    ak_attention_args args = *(const ak_attention_args *)j->args;
+    args.stream = stream;
+    must(ak_flash_attention(context, &args));
+}
+
 static result run_case(bench *b, scenario s) {
     show_progress("checking", &s);
     arena memory = {.context = b->context, .guard_front = true};
@@ -65,10 +71,12 @@ static result run_case(bench *b, scenario s) {
     if (r.error <= 1) {
         show_progress("timing", &s);
         double seconds[MOST_RUNS];
-        r.runs = b->machine.time(b->context, twin, b->options.seconds, seconds, MOST_RUNS);
+        job j = {run_attention, &twin, {is_decode(&s) ? &twin.k : NULL, is_decode(&s) ? &twin.v : NULL}};
+        r.runs = b->machine.time(b->context, &j, b->options.seconds, seconds, MOST_RUNS);
         qsort(seconds, (size_t)r.runs, sizeof *seconds, ascending);
         r.best_seconds = seconds[0];
         r.median_seconds = seconds[r.runs / 2];
+        if (b->machine.time_enqueueing) r.host_seconds = b->machine.time_enqueueing(b->context, &j);
         r.limit = limit_for(b, &s);
     }
     arena_free(&memory);

@@ -54,6 +54,7 @@ static void print_json_case(const scenario *s, const result *r) {
                ", \"workspace_bytes\": %.0f",
                r->runs, r->median_seconds * 1e3, r->best_seconds * 1e3, is_decode(s) ? "gb_per_s" : "tflop_per_s",
                rate(s, r) / (is_decode(s) ? 1e9 : 1e12), rate(s, r) / r->limit, (double)r->workspace_bytes);
+    if (r && r->host_seconds > 0) printf(", \"host_us\": %.3g", r->host_seconds * 1e6);
     putchar('}');
 }
 
@@ -72,6 +73,7 @@ static void print_table_case(const scenario *s, const result *r) {
                100 * rate(s, r) / r->limit);
     else if (r)
         printf(" %-29s WRONG: %.3g times the allowed error", r->kernel, r->error);
+    if (r && r->host_seconds > 0) printf("  %.1f us on the host", r->host_seconds * 1e6);
     putchar('\n');
 }
 

@@ -8,7 +8,8 @@ typedef struct result {
     double error; // as a share of what is allowed; above 1 the case is wrong, and is not timed
     int runs;
     double median_seconds, best_seconds;
-    double limit; // in FLOP/s, or in bytes a second for decode
+    double host_seconds; // of a GPU call
+    double limit;        // in FLOP/s, or in bytes a second for decode
     uint64_t workspace_bytes;
 } result;
 

@@ -17,6 +17,8 @@ static const scenario cpu_suite[] = {
     {0},
 };
 
+static const int documents[] = {6120, 350, 2900, 77, 1333, 4100, 815, 189, 2400, 640, 1710, 3050};
+
 static const scenario gpu_suite[] = {
     CASE("prefill-4k", AK_BF16, 4, 4096, 4096, 32, 8, 128, CAUSAL),
     CASE("prefill-16k", AK_BF16, 1, 16384, 16384, 32, 8, 128, CAUSAL),
@@ -24,6 +26,13 @@ static const scenario gpu_suite[] = {
     CASE("prefill-8k-full", AK_BF16, 2, 8192, 8192, 16, 16, 128, 0),
     CASE("prefill-d64", AK_BF16, 4, 4096, 4096, 32, 32, 64, 0),
     CASE("prefill-d256", AK_BF16, 2, 8192, 8192, 16, 8, 256, CAUSAL),
+    CASE("prefill-packed", AK_BF16, 12, 6120, 6120, 32, 8, 128, CAUSAL | PACKED, .q_lengths = documents,
+         .kv_lengths = documents),
+    CASE("prefill-d192", AK_BF16, 1, 8192, 8192, 16, 16, 192, CAUSAL, .value_size = 128),
+    CASE("options-none", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL),
+    CASE("options-softcap", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL, .softcap = 50),
+    CASE("options-alibi", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL | ALIBI),
+    CASE("options-bias", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL_BIAS),
     CASE("window-1k", AK_BF16, 1, 16384, 16384, 16, 16, 128, CAUSAL | LEFT, .window_left = 1023),
     CASE("decode-1k", AK_BF16, 1, 1, 1024, 32, 8, 128, 0),
     CASE("decode-32k", AK_BF16, 1, 1, 32768, 32, 8, 128, 0),
