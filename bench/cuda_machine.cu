@@ -3,6 +3,7 @@
 #include "cuda/sm90/wgmma.cuh"
 
 #include <chrono>
+#include <stdio.h>
 #include <stdlib.h>
 
 namespace {

@@ -4,6 +4,12 @@
 
 #define CASE(title, t, b, sq, sk, hq, hkv, d, ...) {title, b, sq, sk, hq, hkv, d, .type = t, .features = __VA_ARGS__}
 
+// llama.cpp's call has f32 queries and 16-bit products.
+#define LLAMA(cache) .k_type = (cache), .compute_type = AK_F16
+
+#define SEVEN(x) x, x, x, x, x, x, x
+static const int one_long[64] = {SEVEN(500), SEVEN(500), 100000, SEVEN(SEVEN(500))};
+
 static const scenario cpu_suite[] = {
     // name, type, batch, q and kv length, q and kv heads, head size, features and other options
     CASE("prefill-2k", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL),
@@ -14,6 +20,19 @@ static const scenario cpu_suite[] = {
     CASE("window-512", AK_F32, 1, 8192, 8192, 8, 8, 128, CAUSAL | LEFT, .window_left = 511),
     CASE("decode-32k", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR),
     CASE("decode-32k-f16", AK_F16, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR),
+    CASE("decode-32k-q8_0", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR, .k_type = AK_Q8_0),
+    CASE("decode-32k-q4_0", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR, .k_type = AK_Q4_0),
+    CASE("decode-32k-fp8", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR, .k_type = AK_FP8_E4M3),
+    CASE("decode-token-major", AK_F16, 1, 1, 32768, 32, 8, 128, 0),
+    CASE("decode-paged", AK_F16, 1, 1, 32768, 32, 8, 128, 0, .page_size = 16),
+    CASE("decode-even", AK_F16, 64, 1, 2055, 32, 8, 128, 0, .page_size = 16),
+    CASE("decode-ragged", AK_F16, 64, 1, 100000, 32, 8, 128, 0, .page_size = 16, .kv_lengths = one_long),
+    CASE("decode-invariant", AK_F16, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR | INVARIANT),
+    CASE("decode-4-tokens", AK_F16, 1, 4, 32768, 32, 8, 128, HEAD_MAJOR | CAUSAL),
+    CASE("decode-mla", AK_BF16, 1, 1, 32768, 16, 1, 576, V_IN_K, .value_size = 512),
+    CASE("prefill-2k-paged", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, .page_size = 16),
+    CASE("llama-causal", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, LLAMA(AK_F16)),
+    CASE("llama-bias", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL_BIAS, LLAMA(AK_F16)),
     {0},
 };
 
@@ -32,12 +51,31 @@ static const scenario gpu_suite[] = {
     CASE("options-none", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL),
     CASE("options-softcap", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL, .softcap = 50),
     CASE("options-alibi", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL | ALIBI),
+    CASE("options-paged", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL, .page_size = 16),
     CASE("options-bias", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL_BIAS),
     CASE("window-1k", AK_BF16, 1, 16384, 16384, 16, 16, 128, CAUSAL | LEFT, .window_left = 1023),
     CASE("decode-1k", AK_BF16, 1, 1, 1024, 32, 8, 128, 0),
     CASE("decode-32k", AK_BF16, 1, 1, 32768, 32, 8, 128, 0),
     CASE("decode-128k", AK_BF16, 1, 1, 131072, 32, 8, 128, 0),
     CASE("decode-batch", AK_BF16, 64, 1, 4096, 32, 8, 128, 0),
+    CASE("decode-128k-paged", AK_BF16, 1, 1, 131072, 32, 8, 128, 0, .page_size = 16),
+    CASE("decode-128k-fp8", AK_BF16, 1, 1, 131072, 32, 8, 128, 0, .k_type = AK_FP8_E4M3),
+    CASE("decode-128k-q8_0", AK_BF16, 1, 1, 131072, 32, 8, 128, 0, .k_type = AK_Q8_0),
+    CASE("decode-128k-q4_0", AK_BF16, 1, 1, 131072, 32, 8, 128, 0, .k_type = AK_Q4_0),
+    CASE("decode-128k-invariant", AK_BF16, 1, 1, 131072, 32, 8, 128, INVARIANT),
+    CASE("decode-batch-paged", AK_BF16, 64, 1, 4096, 32, 8, 128, 0, .page_size = 16),
+    CASE("decode-batch-fp8", AK_BF16, 64, 1, 4096, 32, 8, 128, 0, .k_type = AK_FP8_E4M3),
+    CASE("decode-batch-q8_0", AK_BF16, 64, 1, 4096, 32, 8, 128, 0, .k_type = AK_Q8_0),
+    CASE("decode-batch-invariant", AK_BF16, 64, 1, 4096, 32, 8, 128, INVARIANT),
+    CASE("decode-even", AK_BF16, 64, 1, 2055, 32, 8, 128, 0, .page_size = 16),
+    CASE("decode-ragged", AK_BF16, 64, 1, 100000, 32, 8, 128, 0, .page_size = 16, .kv_lengths = one_long),
+    CASE("decode-8-tokens", AK_BF16, 16, 8, 8192, 32, 8, 128, CAUSAL),
+    CASE("decode-mla", AK_BF16, 64, 1, 4096, 16, 1, 576, V_IN_K, .value_size = 512, .page_size = 64),
+    CASE("decode-mla-128", AK_BF16, 64, 1, 4096, 128, 1, 576, V_IN_K, .value_size = 512, .page_size = 64),
+    CASE("llama-causal", AK_F32, 1, 4096, 4096, 32, 8, 128, CAUSAL, LLAMA(AK_F16)),
+    CASE("llama-bias", AK_F32, 1, 4096, 4096, 32, 8, 128, CAUSAL_BIAS, LLAMA(AK_F16)),
+    CASE("llama-bias-q8_0", AK_F32, 1, 4096, 4096, 32, 8, 128, CAUSAL_BIAS, LLAMA(AK_Q8_0)),
+    CASE("llama-decode", AK_F32, 1, 1, 32768, 32, 8, 128, CAUSAL_BIAS, LLAMA(AK_F16)),
     {0},
 };
 

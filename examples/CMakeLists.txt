@@ -1,5 +1,10 @@
-add_executable(example_attention attention.c)
-target_link_libraries(example_attention PRIVATE attnkit::attnkit)
+# Each example is also a test of what it prints.
+function(add_example name output)
+  add_executable(example_${name} ${name}.c)
+  target_link_libraries(example_${name} PRIVATE attnkit::attnkit)
+  add_test(NAME example.${name} COMMAND example_${name})
+  set_tests_properties(example.${name} PROPERTIES LABELS cpu PASS_REGULAR_EXPRESSION "^${output}\n$")
+endfunction()
 
-add_test(NAME example.attention COMMAND example_attention)
-set_tests_properties(example.attention PROPERTIES LABELS cpu PASS_REGULAR_EXPRESSION "^10.00 0.00\n3.30 6.70\n5.00 5.00\n$")
+add_example(attention "10.00 0.00\n3.30 6.70\n5.00 5.00")
+add_example(paged "30 tokens: 0.00\n31 tokens: 0.52\n32 tokens: 1.00\n33 tokens: 1.45\n34 tokens: 1.88")

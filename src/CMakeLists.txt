@@ -1,11 +1,11 @@
 find_package(OpenMP REQUIRED COMPONENTS C)
 
 add_library(attnkit SHARED
-  dispatch/abi.c dispatch/attention.c dispatch/attention_args.c dispatch/context.c dispatch/indices.c
-  dispatch/memory.c dispatch/module.c dispatch/status.c dispatch/tensor.c
-  cpu/attention.c cpu/backend.c cpu/threads.c)
+  dispatch/abi.c dispatch/attention.c dispatch/attention_args.c dispatch/cache.c dispatch/context.c
+  dispatch/indices.c dispatch/memory.c dispatch/merge.c dispatch/module.c dispatch/status.c dispatch/tensor.c
+  cpu/attention.c cpu/backend.c cpu/cache.c cpu/merge.c cpu/threads.c)
 add_library(attnkit::attnkit ALIAS attnkit)
-attnkit_add_isa_sources(attnkit cpu/prefill.c)
+attnkit_add_isa_sources(attnkit cpu/decode.c cpu/isa.c cpu/prefill.c)
 target_include_directories(attnkit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
 target_link_libraries(attnkit PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 set_target_properties(attnkit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
@@ -14,6 +14,9 @@ message(STATUS "attnkit: CPU kernels for ${isa_names}")
 
 install(TARGETS attnkit)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ TYPE INCLUDE)
+
+set(ATTNKIT_GPU_SOURCES attention.cu cache.cu decode.cu forward.cu merge.cu stage.cu tile_map.cu)
+list(TRANSFORM ATTNKIT_GPU_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/)
 
 if(ATTNKIT_HAS_CUDA)
   add_subdirectory(cuda)

@@ -2,7 +2,7 @@
 
 enum { EXIT_SKIPPED = 77 };
 
-ak_context *context;
+ak_context *context, *checked_context;
 arena memory;
 
 static void skip_unless(bool present, const char *reason) {
@@ -19,15 +19,18 @@ void open_test_context(void) {
     const char *cap = getenv(on_gpu() ? "ATTNKIT_CUDA_ARCH" : "ATTNKIT_CPU_ISA");
     skip_unless(!cap || strstr(description, cap), description);
     printf("testing on %s\n", description);
+    must(ak_context_create(&(ak_context_args){.struct_size = sizeof(ak_context_args), .checked = 1}, &checked_context));
     memory.context = context;
 }
 
 int close_test_context(void **state) {
     ak_context_destroy(context);
+    ak_context_destroy(checked_context);
     return 0;
 }
 
 int empty_memory(void **state) {
+    memory.context = context;
     arena_free(&memory);
     return 0;
 }
@@ -58,4 +61,9 @@ void check_scenario(scenario s, uint64_t seed) {
                  type_name(s.v_type), s.batch, s.q_length, s.kv_length, s.q_heads, s.kv_heads, s.head_size,
                  s.value_size, s.page_size, s.features);
     arena_free(&memory);
+}
+
+void expect_message(ak_status got, ak_status expected, const char *words) {
+    if (got != expected || !strstr(ak_last_error(), words))
+        fail_msg("status %d, \"%s\"; expected status %d and \"%s\"", got, ak_last_error(), expected, words);
 }

@@ -15,7 +15,7 @@
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define EACH_FLOAT(type) for (ak_type type = AK_F32; (type) <= AK_BF16; (type)++)
 
-extern ak_context *context;
+extern ak_context *context, *checked_context;
 extern arena memory; // emptied after each test
 
 // Opens `context`. Where the back end or the capped instruction set is missing, it says so and exits as skipped.
@@ -28,6 +28,7 @@ int empty_memory(void **state);
 
 bool on_gpu(void);
 const char *kernel_for(const ak_attention_args *args);
+void expect_message(ak_status got, ak_status expected, const char *words);
 // Makes the call and fails the test unless it succeeds.
 void attend(const ak_attention_args *args);
 // Makes the call, and compares every row with float64.

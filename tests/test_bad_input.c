@@ -17,17 +17,10 @@ static ak_attention_args valid_call(unsigned features, int page_size) {
     return make_call(&memory, s, 1);
 }
 
-static void expect_message(ak_status got, ak_status expected, const char *words) {
-    if (got != expected || !strstr(ak_last_error(), words))
-        fail_msg("status %d, \"%s\"; expected status %d and \"%s\"", got, ak_last_error(), expected, words);
-}
-
 static void expect_refusal(const ak_attention_args *valid, const ak_attention_args *bad, ak_status status,
                            const char *words) {
     expect_message(arena_attention(&memory, bad), status, words);
-    const buffer *outputs[] = {buffer_of(&memory, valid->out.data), buffer_of(&memory, valid->lse.data)};
-    for (int n = 0; n < 2; n++)
-        for (int64_t i = 0; i < outputs[n]->bytes; i++) assert_int_equal((unsigned char)outputs[n]->host[i], 0xff);
+    assert_true(is_wiped(&memory, &valid->out) && is_wiped(&memory, &valid->lse));
     arena_free(&memory);
 }
 
@@ -101,9 +94,7 @@ static void bad_numbers(void **state) {
 }
 
 static void bad_indices(void **state) {
-    ak_context *checked;
-    must(ak_context_create(&(ak_context_args){.struct_size = sizeof(ak_context_args), .checked = 1}, &checked));
-    memory.context = checked;
+    memory.context = checked_context;
     REFUSED_WITH(PACKED, ENTRY(cu_seqlens_q, 0) = -1, "cu_seqlens_q[0] is -1");
     REFUSED_WITH(PACKED, ENTRY(cu_seqlens_q, 2) = 4, "cu_seqlens_q[2] is 4");
     REFUSED_WITH(PACKED, ENTRY(cu_seqlens_k, 2) = 99, "cu_seqlens_k[2] is 99");
@@ -113,8 +104,6 @@ static void bad_indices(void **state) {
     REFUSED_AS(AK_INVALID, valid_call(0, 4), ENTRY(kv_lengths, 1) = 9, "kv_lengths[1] is 9");
     REFUSED_AS(AK_INVALID, valid_call(0, 4), ENTRY(page_table, 3) = 5, "page_table[1, 1] is 5");
     REFUSED_AS(AK_INVALID, valid_call(0, 4), ENTRY(page_table, 0) = -1, "page_table[0, 0] is -1");
-    memory.context = context;
-    ak_context_destroy(checked);
 }
 
 // Unchecked, a GPU gives unspecified values but must not fault. Under memcheck this finds wild accesses too.

@@ -3,6 +3,8 @@
 
 #define CASE(title, b, sq, sk, hq, hkv, d, dv, ...) {title, b, sq, sk, hq, hkv, d, dv, .features = __VA_ARGS__}
 
+static const int mixed[] = {1, 140, 0, 3, 1, 17};
+
 static const scenario cases[] = {
     // name, batch, q and kv length, q and kv heads, head and value size, features and other options
     CASE("one value", 1, 1, 1, 1, 1, 1, 1, LSE),
@@ -52,6 +54,22 @@ static const scenario cases[] = {
     CASE("pages of one", 2, 140, 300, 2, 1, 64, 64, CAUSAL | KV_LENGTHS, .page_size = 1),
     CASE("freed pages", 3, 130, 900, 2, 1, 128, 128, CAUSAL | LEFT, .window_left = 70, .page_size = 24),
     CASE("decode", 5, 1, 3000, 8, 2, 128, 128, CAUSAL | KV_LENGTHS | SINKS | LSE),
+    CASE("decode, many sequences", 150, 1, 300, 4, 2, 64, 64, KV_LENGTHS | Q_LENGTHS | LSE, .page_size = 16),
+    CASE("decode, one head", 1, 1, 30000, 1, 1, 80, 80, LSE),
+    CASE("decode, window", 3, 2, 2500, 6, 2, 128, 128, CAUSAL | LEFT | KV_LENGTHS, .window_left = 900, .page_size = 24),
+    CASE("decode, speculative", 3, 8, 1500, 16, 2, 128, 128, CAUSAL | MASK | PACKED_Q | LSE, .page_size = 16),
+    CASE("decode, invariant", 4, 3, 2500, 8, 2, 256, 256, CAUSAL | KV_LENGTHS | Q_LENGTHS | INVARIANT | SINKS | LSE),
+    CASE("decode, fp8", 2, 1, 1500, 8, 2, 128, 128, KV_SCALES | KV_LENGTHS, .k_type = AK_FP8_E4M3, .page_size = 16),
+    CASE("decode, q8_0", 2, 2, 1500, 8, 2, 128, 128, CAUSAL | KV_LENGTHS, .k_type = AK_Q8_0),
+    CASE("decode, q4_0", 2, 1, 1500, 3, 3, 256, 192, KV_LENGTHS | LSE, .k_type = AK_Q4_0),
+    CASE("decode, mixed types", 1, 1, 900, 8, 1, 64, 64, CAUSAL_BIAS, .k_type = AK_Q8_0, .v_type = AK_F16,
+         .compute_type = AK_F16),
+    CASE("decode, MLA", 3, 2, 700, 32, 1, 576, 512, CAUSAL | V_IN_K | KV_LENGTHS, .page_size = 64),
+    CASE("decode, MLA in fp8", 2, 1, 700, 16, 1, 576, 512, V_IN_K | KV_SCALES, .k_type = AK_FP8_E4M3),
+    CASE("continuous batch", 6, 140, 900, 8, 2, 128, 128, CAUSAL | PACKED_Q | KV_LENGTHS | LSE, .page_size = 16,
+         .q_lengths = mixed),
+    CASE("continuous batch, padded", 6, 140, 900, 4, 2, 64, 64, CAUSAL | Q_LENGTHS | LEFT, .window_left = 300,
+         .k_type = AK_Q8_0, .page_size = 16, .q_lengths = mixed),
     CASE("fp8 cache", 2, 70, 300, 4, 2, 128, 128, CAUSAL | KV_SCALES, .k_type = AK_FP8_E4M3),
     CASE("quantised cache", 2, 70, 300, 4, 2, 96, 64, CAUSAL, .k_type = AK_Q8_0, .v_type = AK_Q4_0),
     CASE("f16 products", 1, 200, 300, 4, 1, 128, 128, CAUSAL_BIAS, .k_type = AK_F16, .compute_type = AK_F16),

@@ -3,18 +3,6 @@
 
 #include <float.h>
 
-// Few and many query rows go to different kernels, so tests of one row try both.
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names to declare
-#define EACH_TYPE_AND_HEIGHT(type, rows)                                                                               \
-    EACH_FLOAT (type)                                                                                                  \
-        for (int rows = 1; rows <= 150; rows += 149)
-// NOLINTEND(bugprone-macro-parentheses)
-
-static void expect_all_rows(const ak_attention_args *a, double expected) {
-    attend(a);
-    for (int i = 0; i < a->q.shape[1]; i++) expect_out(a, 0, i, 0, expected);
-}
-
 static void empty_row(void **state) {
     EACH_FLOAT (type) {
         ak_attention_args a = ramp(type, 2, 4);

@@ -21,6 +21,7 @@ extern "C" {
 #define AK_VERSION "0.1.0"
 #define AK_MAX_RANK 4
 #define AK_MAX_HEAD_SIZE 576
+#define AK_MAX_PARTS 32
 
 // The version of the loaded library, which may be newer than AK_VERSION.
 AK_API const char *ak_version(void);
@@ -172,6 +173,38 @@ AK_API ak_status ak_flash_attention(const ak_context *context, const ak_attentio
 // NULL. The kernel's name is for people to read, and is never freed.
 AK_API ak_status ak_attention_query(const ak_context *context, const ak_attention_args *args, uint64_t *workspace_size,
                                     const char **kernel);
+
+// ---- Serving ----
+
+// Rows go to slots of a cache [pages, page_size, Hkv, D]. Slot n is token n % page_size of page n / page_size, so
+// in a dense cache [B, S, Hkv, D] it is b * S + j.
+typedef struct ak_cache_args {
+    uint64_t struct_size;
+    ak_tensor k;       // [B, S, Hkv, D] or [T, Hkv, D]: f32, f16 or bf16
+    ak_tensor v;       // likewise, with Dv; optional, together with v_cache
+    ak_tensor k_cache; // f32 or any cache type
+    ak_tensor v_cache;
+    ak_tensor slots;   // [B, S] or [T] i32. A negative one is skipped; one named twice gets unspecified values
+    ak_tensor k_scale; // [Hkv] or [1] f32, optional: a key is divided by it
+    ak_tensor v_scale;
+    void *stream;
+} ak_cache_args;
+
+// Stores new keys and values in the cache's type. Finite values beyond its range saturate.
+AK_API ak_status ak_write_cache(const ak_context *context, const ak_cache_args *args);
+
+typedef struct ak_merge_args {
+    uint64_t struct_size;
+    int64_t count;         // 1 to AK_MAX_PARTS
+    const ak_tensor *outs; // `count` views, each [B, Sq, Hq, Dv] or [Tq, Hq, Dv] of any float type
+    const ak_tensor *lses; // their lse, in f32. A part whose lse is -inf drops out
+    ak_tensor out;         // of any float type
+    ak_tensor lse;         // optional
+    void *stream;
+} ak_merge_args;
+
+// Combines results over disjoint sets of keys into the result over them all. Give a sink to one part only.
+AK_API ak_status ak_merge_attention(const ak_context *context, const ak_merge_args *args);
 
 #ifdef __cplusplus
 }

@@ -64,6 +64,8 @@ AK_INLINE float ak_head_value(const ak_table *table, int32_t head, float absent)
     return table->data ? *(const float *)ak_entry(table, 0, head) : absent;
 }
 
+AK_INLINE bool ak_is_ragged(const ak_side *side) { return side->starts.data || side->lengths.data; }
+
 // One side of one sequence: `rows` tokens from `start`, of which the first `length` are real.
 typedef struct ak_extent {
     int32_t start, rows, length;
@@ -94,6 +96,18 @@ AK_INLINE ak_sequence ak_sequence_at(const ak_attention *p, int32_t b) {
 AK_INLINE char *ak_row(const ak_rows *rows, int32_t batch, int32_t token, int32_t head) {
     return rows->data + batch * rows->batch + token * rows->token + head * rows->head;
 }
+
+typedef struct ak_place {
+    int32_t batch, token, head;
+} ak_place;
+
+// Row n, counted over sequences, tokens and heads.
+AK_INLINE ak_place ak_place_of(int64_t n, int32_t tokens, int32_t heads) {
+    ak_place at = {(int32_t)(n / heads / tokens), (int32_t)(n / heads % tokens), (int32_t)(n % heads)};
+    return at;
+}
+
+AK_INLINE char *ak_row_at(const ak_rows *rows, ak_place at) { return ak_row(rows, at.batch, at.token, at.head); }
 
 // Row i of q, out or lse.
 AK_INLINE char *ak_query_row(const ak_rows *rows, const ak_sequence *s, int32_t i, int32_t head) {

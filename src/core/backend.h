@@ -1,8 +1,9 @@
 // The table that a back end fills. It knows nothing of the public argument structs.
 #pragma once
 
-#include "core/attention.h"
+#include "core/cache.h"
 #include "core/error.h"
+#include "core/merge.h"
 
 typedef struct ak_device {
     int32_t index;
@@ -49,6 +50,8 @@ typedef struct ak_backend_table {
 
     ak_plan (*plan_attention)(const ak_device *device, const ak_attention *problem);
     ak_status (*attention)(const ak_call *call, const ak_attention *problem);
+    ak_status (*merge)(const ak_call *call, const ak_merge *problem);
+    ak_status (*write_cache)(const ak_call *call, const ak_cache_write *problem);
 } ak_backend_table;
 
 // The one symbol that a GPU module exports.

@@ -83,6 +83,14 @@ AK_INLINE float ak_from_fp8(uint8_t byte) {
     return ak_float_of_bits(bits | (uint32_t)(byte & 0x80u) << 24);
 }
 
+// It saturates, as the format has no infinity.
+AK_INLINE uint8_t ak_to_fp8(float x) {
+    const uint32_t largest = 0x43e00000; // 448
+    uint32_t bits = ak_bits_of_float(x), magnitude = bits & 0x7fffffffu;
+    uint32_t code = magnitude > 0x7f800000u ? 0x7f : ak_narrow(magnitude < largest ? magnitude : largest, 3, 7);
+    return (uint8_t)(code | (bits >> 24 & 0x80));
+}
+
 // Value `index` of a dense row.
 AK_INLINE float ak_read(int32_t type, const char *row, int32_t index) {
     switch (type) {

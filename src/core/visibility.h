@@ -159,6 +159,12 @@ AK_INLINE ak_range ak_range_of(int32_t first, int32_t last, int32_t limit) {
     return range;
 }
 
+// It may end before it begins.
+AK_INLINE ak_range ak_intersect(ak_range a, ak_range b) {
+    ak_range both = {ak_max(a.begin, b.begin), ak_min(a.end, b.end)};
+    return both;
+}
+
 // The least range that covers both. Start from {INT32_MAX, 0}.
 AK_INLINE ak_range ak_join_ranges(ak_range all, ak_range next) {
     ak_range joined = {ak_min(all.begin, next.begin), ak_max(all.end, next.end)};
@@ -169,6 +175,13 @@ AK_INLINE ak_range ak_join_ranges(ak_range all, ak_range next) {
 AK_INLINE ak_range ak_reach(const ak_attention *p, const ak_query_span *span) {
     if (p->keys.positions.data) return ak_range_of(0, INT32_MAX, span->high.limit);
     return ak_range_of(span->low.first, span->high.last, span->high.limit);
+}
+
+// Covers the reach of all the sequence's queries, without reading any per-token rule.
+AK_INLINE ak_range ak_reach_of_sequence(const ak_attention *p, const ak_sequence *s) {
+    if (p->queries.positions.data || p->keys.positions.data) return ak_range_of(0, INT32_MAX, s->kv.length);
+    int32_t first = ak_default_position(p, s, 0), last = first + ak_max(s->q.length - 1, 0);
+    return ak_range_of(ak_query_from(p, s, first).first, ak_query_from(p, s, last).last, s->kv.length);
 }
 
 // The span of queries `first` to `last`, inclusive.

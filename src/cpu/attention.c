@@ -1,93 +1,193 @@
-// Cuts an attention problem into tasks for the threads.
-#include "cpu/attention.h"
-
+// Cuts an attention problem into tasks for the threads: by heads and query rows, and for decode by keys too.
 #include "cpu/kernels.h"
+#include "cpu/operations.h"
 #include "cpu/threads.h"
 
 enum {
     TASK_PANEL_BYTES = 512 << 10, // a task's queries and results stay in L2
     TASKS_PER_THREAD = 8,         // enough to even out causal and ragged work
     SERIAL_FLOPS = 1 << 19,       // below this, waking threads costs more than they save
+    SPLIT_TOKENS = 16,            // a sequence with no more queries has its keys split
+    SHORTEST_PIECE = 256,
+    INVARIANT_PIECES = 32,
 };
+
+// How one sequence is cut.
+typedef struct cut {
+    int64_t first_task, first_partial; // the second counts pieces
+    const ak_cpu_kernel *kernel;
+    int32_t heads, pieces, piece_keys;
+} cut;
 
 typedef struct job {
     const ak_attention *problem;
-    const ak_cpu_kernel *kernel;
+    const ak_cpu_isa *isa;
     int threads;
     int32_t task_rows;
-    int64_t scratch_bytes, scratch_offset, workspace_bytes;
-    char *workspace; // starts with the first task of each sequence, and the count of all
+    int64_t scratch_bytes, piece_floats;
+    int64_t scratch_offset, partials_offset, workspace_bytes;
+    char *workspace; // starts with the cut of each sequence, and one for the totals
 } job;
 
+static const ak_cpu_kernel *kernel_for(const job *j, int32_t tokens) {
+    return (int64_t)tokens * j->problem->group <= j->isa->decode->most_rows ? j->isa->decode : j->isa->prefill;
+}
+
+static int32_t wanted_tasks(const job *j) { return j->threads > 1 ? j->threads * TASKS_PER_THREAD : 1; }
+
+static int64_t most_partials(const job *j) {
+    const ak_attention *p = j->problem;
+    int64_t each = ak_ceil_div(p->keys.max_length, SHORTEST_PIECE);
+    if (each < 2 || (p->queries.max_length > SPLIT_TOKENS && !ak_is_ragged(&p->queries))) return 0;
+    // A sequence is split only where it is longer than a piece, so rounding up at most doubles the count.
+    return p->batch_invariant ? p->batch * ak_min64(each, INVARIANT_PIECES)
+                              : ak_min64(p->batch * each, 2 * (wanted_tasks(j) - 1));
+}
+
 static job plan_job(const ak_device *device, const ak_attention *p) {
-    const ak_cpu_isa *isa = device->state;
-    job j = {.problem = p, .kernel = isa->prefill, .threads = device->processors};
+    job j = {.problem = p, .isa = device->state, .threads = device->processors};
+    const ak_cpu_kernel *prefill = j.isa->prefill, *decode = j.isa->decode;
     double rows = (double)p->queries.tokens * p->q_heads * (p->queries.starts.data ? 1 : p->batch);
     if (2 * rows * p->keys.max_length * (p->head_size + p->value_size) < SERIAL_FLOPS) j.threads = 1;
 
     // Large tasks convert each block of K and V for more rows.
     double cached = (double)TASK_PANEL_BYTES / sizeof(float) / (p->head_size + p->value_size);
-    double shared = j.threads > 1 ? rows / (j.threads * TASKS_PER_THREAD) : rows;
+    double shared = p->queries.max_length > SPLIT_TOKENS ? rows / wanted_tasks(&j) : rows;
     int64_t task_rows = ak_min64((int64_t)fmin(cached, shared) + 1, (int64_t)p->queries.max_length * p->group);
-    j.task_rows =
-        (int32_t)ak_max64(1, (task_rows + j.kernel->tile_rows / 2) / j.kernel->tile_rows) * j.kernel->tile_rows;
+    j.task_rows = (int32_t)ak_max64(1, (task_rows + prefill->tile_rows / 2) / prefill->tile_rows) * prefill->tile_rows;
 
-    j.scratch_bytes = ak_round_up(j.kernel->scratch_bytes(p, j.task_rows), AK_WORKSPACE_ALIGNMENT);
-    ak_reserve(&j.workspace_bytes, ((int64_t)p->batch + 1) * (int64_t)sizeof(int64_t));
+    j.scratch_bytes =
+        ak_round_up(ak_max64(prefill->scratch_bytes(p, j.task_rows, 1),
+                             decode->scratch_bytes(p, decode->most_rows, ak_min(p->kv_heads, decode->most_heads))),
+                    AK_WORKSPACE_ALIGNMENT);
+    j.piece_floats =
+        (int64_t)ak_min(p->queries.max_length, SPLIT_TOKENS) * p->q_heads * ak_partial_floats(p->value_size);
+    ak_reserve(&j.workspace_bytes, ((int64_t)p->batch + 1) * (int64_t)sizeof(cut));
     j.scratch_offset = ak_reserve(&j.workspace_bytes, j.threads * j.scratch_bytes);
+    j.partials_offset = ak_reserve(&j.workspace_bytes, most_partials(&j) * j.piece_floats * (int64_t)sizeof(float));
     return j;
 }
 
-static int64_t tasks_per_head(const job *j, const ak_sequence *s) {
+static int32_t splittable_keys(const ak_attention *p, const ak_sequence *s) {
+    ak_range reach = ak_reach_of_sequence(p, s);
+    return s->q.length && s->q.length <= SPLIT_TOKENS ? reach.end - reach.begin : 0;
+}
+
+static int64_t row_runs(const job *j, const ak_sequence *s) {
     return ak_ceil_div((int64_t)s->q.rows * j->problem->group, j->task_rows);
 }
 
-static int32_t sequence_of_task(const job *j, int64_t task) {
-    const int64_t *first_tasks = (const int64_t *)j->workspace;
-    int32_t low = 0;
-    for (int32_t high = j->problem->batch; high - low > 1;) {
-        int32_t middle = low + (high - low) / 2;
-        *(first_tasks[middle] <= task ? &low : &high) = middle;
+// Only the pieces affect a sequence's bits, and with batch_invariant they follow from its own lengths.
+static void cut_sequences(const job *j, cut *cuts) {
+    const ak_attention *p = j->problem;
+    int64_t all_keys = 0;
+    for (int32_t b = 0; b < p->batch; b++) {
+        ak_sequence s = ak_sequence_at(p, b);
+        all_keys += splittable_keys(p, &s);
+    }
+    cuts->first_task = cuts->first_partial = 0;
+    for (cut *c = cuts; c < cuts + p->batch; c++) {
+        ak_sequence s = ak_sequence_at(p, (int32_t)(c - cuts));
+        int32_t keys = splittable_keys(p, &s);
+        int64_t piece =
+            p->batch_invariant ? ak_ceil_div(keys, INVARIANT_PIECES) : ak_ceil_div(all_keys, wanted_tasks(j));
+        c->piece_keys = (int32_t)ak_min64(ak_round_up(ak_max64(piece, SHORTEST_PIECE), 128), INT32_MAX);
+        c->pieces = (int32_t)ak_max64(1, ak_ceil_div(keys, c->piece_keys));
+        c->kernel = kernel_for(j, s.q.length);
+        int64_t tasks_by_head = ak_max64(p->batch, all_keys / c->piece_keys) * p->kv_heads;
+        c->heads = (int32_t)ak_max64(1, ak_min64(tasks_by_head / ak_min(wanted_tasks(j), 2 * j->threads),
+                                                 ak_min(p->kv_heads, c->kernel->most_heads)));
+        c[1].first_task = c->first_task + row_runs(j, &s) * ak_ceil_div(p->kv_heads, c->heads) * c->pieces;
+        c[1].first_partial = c->first_partial + (c->pieces > 1 ? c->pieces : 0);
+    }
+}
+
+static const cut *cut_of_task(const job *j, int64_t task) {
+    const cut *low = (const cut *)j->workspace;
+    for (const cut *high = low + j->problem->batch; high - low > 1;) {
+        const cut *middle = low + (high - low) / 2;
+        *(middle->first_task <= task ? &low : &high) = middle;
     }
     return low;
 }
 
-static void clear_row(const ak_attention_task *task, int64_t row) {
-    const ak_attention *p = task->problem;
-    int32_t token = (int32_t)(row / p->group), head = task->kv_head * p->group + (int32_t)(row % p->group);
-    ak_finish_row(p, &task->sequence, token, head, task->kv_head, -INFINITY, 0, true);
-    memset(ak_query_row(&p->out, &task->sequence, token, head), 0, (size_t)ak_row_bytes(p->out.type, p->value_size));
+static float *partials_of(const job *j, const cut *c, int32_t piece) {
+    return (float *)(j->workspace + j->partials_offset) + (c->first_partial + piece) * j->piece_floats;
+}
+
+static void store_row(const job *j, const ak_sequence *s, int32_t token, int32_t head, ak_mass mass,
+                      const float *values) {
+    const ak_attention *p = j->problem;
+    float factor = ak_finish_row(p, s, token, head, head / p->group, mass.max, mass.sum, true);
+    j->isa->rows.write(p->out.type, ak_query_row(&p->out, s, token, head), values, p->value_size, factor);
 }
 
 static void run_task(void *opaque, int64_t index, int worker) {
     const job *j = opaque;
     const ak_attention *p = j->problem;
-    ak_attention_task task = {.problem = p, .sequence = ak_sequence_at(p, sequence_of_task(j, index))};
-    int64_t per_head = tasks_per_head(j, &task.sequence);
-    index -= ((const int64_t *)j->workspace)[task.sequence.index];
-    task.kv_head = (int32_t)(index / per_head);
-    task.first_row = (per_head - 1 - index % per_head) * j->task_rows; // late rows see the most keys
+    const cut *c = cut_of_task(j, index);
+    ak_attention_task task = {p, ak_sequence_at(p, (int32_t)(c - (const cut *)j->workspace)), .keys = {0, INT32_MAX}};
+    const ak_sequence *s = &task.sequence;
+    int64_t runs = row_runs(j, s), head_runs = ak_ceil_div(p->kv_heads, c->heads);
+    index -= c->first_task;
+    task.first_row = (runs - 1 - index % runs) * j->task_rows; // late rows see the most keys
+    task.kv_head = (int32_t)(index / runs % head_runs) * c->heads;
+    task.kv_heads = ak_min(c->heads, p->kv_heads - task.kv_head);
+    int32_t piece = (int32_t)(index / runs / head_runs);
+    if (c->pieces > 1) {
+        task.keys.begin = ak_reach_of_sequence(p, s).begin + piece * c->piece_keys;
+        task.keys.end = (int32_t)ak_min64((int64_t)task.keys.begin + c->piece_keys, INT32_MAX);
+        task.partials = partials_of(j, c, piece);
+    }
 
-    int64_t end = ak_min64(task.first_row + j->task_rows, (int64_t)task.sequence.q.rows * p->group);
-    task.rows = (int32_t)ak_max64(0, ak_min64(end, (int64_t)task.sequence.q.length * p->group) - task.first_row);
-    if (task.rows) j->kernel->run(&task, j->workspace + j->scratch_offset + worker * j->scratch_bytes);
-    for (int64_t row = task.first_row + task.rows; row < end; row++) clear_row(&task, row);
+    int64_t end = ak_min64(task.first_row + j->task_rows, (int64_t)s->q.rows * p->group);
+    task.rows = (int32_t)ak_max64(0, ak_min64(end, (int64_t)s->q.length * p->group) - task.first_row);
+    if (task.rows) c->kernel->run(&task, j->workspace + j->scratch_offset + worker * j->scratch_bytes);
+    for (int64_t row = task.first_row + task.rows; row < end && !piece; row++)
+        for (int32_t h = task.kv_head; h < task.kv_head + task.kv_heads; h++)
+            store_row(j, s, (int32_t)(row / p->group), h * p->group + (int32_t)(row % p->group),
+                      (ak_mass){-INFINITY, 0}, NULL);
+}
+
+static void merge_row(const job *j, const cut *c, const ak_sequence *s, int32_t token, int32_t head) {
+    const ak_attention *p = j->problem;
+    float *first = ak_partial_row(p, partials_of(j, c, 0), token, head), *end = first + c->pieces * j->piece_floats;
+    float sums[AK_MAX_HEAD_SIZE] = {0};
+    ak_mass all = {-INFINITY, 0};
+    for (float *part = first; part < end; part += j->piece_floats)
+        all.max = fmaxf(all.max, ak_mass_of(part, p->value_size)->max);
+    for (float *part = first; part < end; part += j->piece_floats) {
+        const ak_mass *mass = ak_mass_of(part, p->value_size);
+        float share = ak_share(mass->max, all.max);
+        all.sum += share * mass->sum;
+        j->isa->rows.add(sums, share, AK_F32, (const char *)part, p->value_size);
+    }
+    store_row(j, s, token, head, all, sums);
+}
+
+// An item is one query head of one sequence.
+static void merge_heads(const void *opaque, int64_t first, int64_t end) {
+    const job *j = opaque;
+    for (int64_t n = first; n < end; n++) {
+        ak_place at = ak_place_of(n, 1, j->problem->q_heads);
+        const cut *c = (const cut *)j->workspace + at.batch;
+        ak_sequence s = ak_sequence_at(j->problem, at.batch);
+        for (int32_t token = 0; token < s.q.length && c->pieces > 1; token++) merge_row(j, c, &s, token, at.head);
+    }
 }
 
 ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *problem) {
     job j = plan_job(device, problem);
-    return (ak_plan){j.kernel->name, j.workspace_bytes};
+    return (ak_plan){kernel_for(&j, problem->queries.max_length)->name, j.workspace_bytes};
 }
 
 ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem) {
     job j = plan_job(call->device, problem);
     j.workspace = call->workspace;
-    int64_t *first_tasks = (int64_t *)j.workspace;
-    first_tasks[0] = 0;
-    for (int32_t b = 0; b < problem->batch; b++) {
-        ak_sequence s = ak_sequence_at(problem, b);
-        first_tasks[b + 1] = first_tasks[b] + problem->kv_heads * tasks_per_head(&j, &s);
-    }
-    ak_run_tasks(j.threads, first_tasks[problem->batch], run_task, &j);
+    cut *cuts = (cut *)j.workspace, *totals = cuts + problem->batch;
+    cut_sequences(&j, cuts);
+    ak_run_tasks(j.threads, totals->first_task, run_task, &j);
+    int64_t heads = (int64_t)problem->batch * problem->q_heads, bytes = totals->first_partial * j.piece_floats * 4;
+    if (bytes) ak_run_ranges(j.threads, heads, bytes / heads, merge_heads, &j);
     return AK_OK;
 }

@@ -1,8 +1,8 @@
 // The CPU back end: choice of ISA, and memory.
 #include "cpu/backend.h"
 
-#include "cpu/attention.h"
 #include "cpu/kernels.h"
+#include "cpu/operations.h"
 #include "cpu/threads.h"
 
 #include <stdlib.h>
@@ -22,11 +22,14 @@ static bool has_avx512(void) {
 #endif
 
 // From the slowest up; each needs the ones before it.
-static const ak_cpu_isa isas[] = {
-    {"portable", NULL, &ak_prefill_portable},
+static const struct {
+    const ak_cpu_isa *kernels;
+    bool (*available)(void);
+} isas[] = {
+    {&ak_isa_portable, NULL},
 #ifdef __x86_64__
-    {"avx2", has_avx2, &ak_prefill_avx2},
-    {"avx512", has_avx512, &ak_prefill_avx512},
+    {&ak_isa_avx2, has_avx2},
+    {&ak_isa_avx512, has_avx512},
 #endif
 };
 
@@ -34,10 +37,10 @@ static ak_status open_cpu(ak_device *device, ak_error *error) {
     if (device->index) return AK_FAIL(error, AK_INVALID, "device is %d; the CPU back end has only 0", device->index);
     const char *cap = getenv("ATTNKIT_CPU_ISA");
     int highest = (int)AK_COUNT(isas) - 1;
-    while (cap && *cap && highest >= 0 && strcasecmp(cap, isas[highest].name) != 0) highest--;
+    while (cap && *cap && highest >= 0 && strcasecmp(cap, isas[highest].kernels->name) != 0) highest--;
     if (highest < 0) return AK_FAIL(error, AK_INVALID, "ATTNKIT_CPU_ISA is \"%.64s\"; expected " ISA_NAMES, cap);
-    const ak_cpu_isa *isa = isas;
-    while (isa < isas + highest && isa[1].available()) isa++;
+    while (device->level < highest && isas[device->level + 1].available()) device->level++;
+    const ak_cpu_isa *isa = isas[device->level].kernels;
     device->state = isa;
     if (!device->processors) device->processors = ak_default_threads();
     snprintf(device->description, sizeof device->description, "CPU, %s, %d thread%s", isa->name, device->processors,
@@ -70,4 +73,6 @@ const ak_backend_table ak_cpu_table = {
     .synchronize = synchronize,
     .plan_attention = ak_cpu_plan_attention,
     .attention = ak_cpu_attention,
+    .merge = ak_cpu_merge,
+    .write_cache = ak_cpu_write_cache,
 };

@@ -1,28 +1,43 @@
 // What the drivers need of an ISA's kernels.
 #pragma once
 
-#include "core/attention.h"
+#include "core/merge.h"
+#include "core/visibility.h"
 
-// Some query rows of one KV head. Row r is token r / group of query head kv_head * group + r % group.
+// Some query rows of some KV heads, against some keys. Row r of a KV head is token r / group of query head
+// kv_head * group + r % group.
 typedef struct ak_attention_task {
     const ak_attention *problem;
     ak_sequence sequence;
-    int32_t kv_head;
+    int32_t kv_head, kv_heads;
     int32_t rows;
     int64_t first_row;
+    ak_range keys;
+    float *partials; // [token][query head] where other tasks have the other keys, or NULL
 } ak_attention_task;
+
+AK_INLINE float *ak_partial_row(const ak_attention *p, float *partials, int32_t token, int32_t head) {
+    return partials + ((int64_t)token * p->q_heads + head) * ak_partial_floats(p->value_size);
+}
 
 typedef struct ak_cpu_kernel {
     const char *name;
     int32_t tile_rows; // a task starts at a multiple of it
-    int64_t (*scratch_bytes)(const ak_attention *problem, int32_t rows);
+    int32_t most_rows, most_heads;
+    int64_t (*scratch_bytes)(const ak_attention *problem, int32_t rows, int32_t heads);
     void (*run)(const ak_attention_task *task, char *scratch);
 } ak_cpu_kernel;
 
-extern const ak_cpu_kernel ak_prefill_portable, ak_prefill_avx2, ak_prefill_avx512;
+// Rows of any type, to and from floats.
+typedef struct ak_row_kernels {
+    void (*add)(float *sums, float factor, int32_t type, const char *row, int count);
+    void (*write)(int32_t type, char *row, const float *from, int count, float factor);
+} ak_row_kernels;
 
 typedef struct ak_cpu_isa {
     const char *name;
-    bool (*available)(void);
-    const ak_cpu_kernel *prefill;
+    const ak_cpu_kernel *prefill, *decode;
+    ak_row_kernels rows;
 } ak_cpu_isa;
+
+extern const ak_cpu_isa ak_isa_portable, ak_isa_avx2, ak_isa_avx512;

@@ -17,21 +17,14 @@ typedef struct packed_rows {
     int32_t first;
 } packed_rows;
 
-static int whole_vectors(int size) { return (int)ak_round_up(size, VEC_LANES); }
-
 // An odd number of cache lines, so that walking down a column meets every cache set.
 static int packed_stride(int size) { return (int)(ak_ceil_div(size, 16) | 1) * 16; }
 
-static int64_t scratch_bytes(const ak_attention *p, int32_t rows) {
+static int64_t scratch_bytes(const ak_attention *p, int32_t rows, int32_t heads) {
     size_t panels = (size_t)(whole_vectors(p->head_size) + whole_vectors(p->value_size)) * sizeof(panel_row);
     size_t packed = (size_t)(packed_stride(p->head_size) + packed_stride(p->value_size)) * sizeof(float);
     return ak_ceil_div(rows, PANEL_WIDTH) * (int64_t)(sizeof(tile) + panels) +
            (int64_t)(KEY_BLOCK * (packed + sizeof(panel_row)));
-}
-
-static void *take(char **scratch, size_t bytes) {
-    *scratch += bytes;
-    return *scratch - bytes;
 }
 
 // Transposes `rows` x `columns` floats, both whole vectors.
@@ -69,10 +62,7 @@ static void finish_tile(const tile *t, const ak_attention_task *task, const pack
               t->vectors * VEC_LANES);
     for (int lane = 0; lane < q->count; lane++) {
         int v = lane / VEC_LANES, i = lane % VEC_LANES;
-        float factor = ak_finish_row(p, &task->sequence, q->token[lane], q->head[lane], task->kv_head, t->max[v][i],
-                                     t->sum[v][i], true);
-        write_row(p->out.type, ak_query_row(&p->out, &task->sequence, q->token[lane], q->head[lane]),
-                  staging->values + lane * staging->stride, p->value_size, factor);
+        finish_lane(task, q, lane, (ak_mass){t->max[v][i], t->sum[v][i]}, staging->values + lane * staging->stride);
     }
 }
 
@@ -183,7 +173,7 @@ static void run(const ak_attention_task *task, char *scratch) {
         t->q = take(&scratch, (size_t)whole_vectors(p->head_size) * sizeof(panel_row));
         t->out = take(&scratch, (size_t)whole_vectors(p->value_size) * sizeof(panel_row));
         t->vectors = vectors_for(rows);
-        gather_queries(&t->queries, task, task->first_row + (int64_t)n * PANEL_WIDTH, rows);
+        gather_queries(&t->queries, task, task->first_row + (int64_t)n * PANEL_WIDTH, rows, PANEL_WIDTH);
         begin_tile(t, task, &block.k);
         reach = ak_join_ranges(reach, t->queries.reach);
     }
@@ -193,7 +183,7 @@ static void run(const ak_attention_task *task, char *scratch) {
         ak_range wanted = {ak_max((int32_t)start, reach.begin), (int32_t)ak_min64(start + KEY_BLOCK, reach.end)};
         bool packed = false;
         for (tile *t = tiles; t < tiles + tile_count; t++) {
-            ak_range keys = intersect(wanted, t->queries.reach);
+            ak_range keys = ak_intersect(wanted, t->queries.reach);
             tile_marks marks = mark_tile(task, &t->queries, keys);
             if (!is_visible(marks)) continue;
             if (!packed) {
@@ -207,4 +197,5 @@ static void run(const ak_attention_task *task, char *scratch) {
     for (int n = 0; n < tile_count; n++) finish_tile(&tiles[n], task, &block.v);
 }
 
-const ak_cpu_kernel AK_FOR_ISA(ak_prefill) = {"cpu-prefill-" AK_ISA_NAME, PANEL_WIDTH, scratch_bytes, run};
+const ak_cpu_kernel AK_FOR_ISA(ak_prefill) = {
+    "cpu-prefill-" AK_ISA_NAME, PANEL_WIDTH, INT32_MAX, 1, scratch_bytes, run};

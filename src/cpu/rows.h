@@ -3,17 +3,33 @@
 
 #include "cpu/vec.h"
 
-// Values `index` onwards of a row. With a constant type this is one or two instructions for the float types.
+AK_INLINE int whole_vectors(int size) { return (int)ak_round_up(size, VEC_LANES); }
+
+// Carves the next part out of a task's scratch.
+AK_INLINE void *take(char **scratch, size_t bytes) {
+    *scratch += bytes;
+    return *scratch - bytes;
+}
+
+AK_INLINE const char *block_of(int32_t type, const char *row, unsigned index) {
+    return row + (size_t)(index / AK_BLOCK_VALUES) * (size_t)ak_unit_bytes(type);
+}
+
+// A quantised row's values without their scale.
+AK_INLINE vec load_codes(int32_t type, const char *row, unsigned index) {
+    const char *codes = block_of(type, row, index) + 2;
+    if (type == AK_Q8_0) return __builtin_convertvector(vec_load_i8(codes + index % 32), vec);
+    return __builtin_convertvector((vec_load_i8(codes + index % 16) >> (index / 4 & 4) & 15) - 8, vec);
+}
+
+// Values `index` onwards of a row, for a constant type and a multiple of the lanes.
 AK_INLINE vec load_values(int32_t type, const char *row, int index) {
     switch (type) {
     case AK_F32: return vec_load(row + 4 * index);
     case AK_F16: return vec_load_f16(row + 2 * index);
     case AK_BF16: return vec_load_bf16(row + 2 * index);
-    default: {
-        vec x;
-        for (int i = 0; i < VEC_LANES; i++) x[i] = ak_read(type, row, index + i);
-        return x;
-    }
+    case AK_FP8_E4M3: return vec_load_fp8(row + index);
+    default: return load_codes(type, row, index) * vec_splat_f16(block_of(type, row, index));
     }
 }
 
@@ -23,15 +39,19 @@ AK_INLINE void read_row_as(int32_t type, float *to, const char *row, int count) 
     for (; i < count; i++) to[i] = ak_read(type, row, i);
 }
 
-static inline void read_row(int32_t type, float *to, const char *row, int count) {
-    switch (type) {
-    case AK_F32: read_row_as(AK_F32, to, row, count); break;
-    case AK_F16: read_row_as(AK_F16, to, row, count); break;
-    case AK_BF16: read_row_as(AK_BF16, to, row, count); break;
-    case AK_FP8_E4M3: read_row_as(AK_FP8_E4M3, to, row, count); break;
-    case AK_Q8_0: read_row_as(AK_Q8_0, to, row, count); break;
-    default: read_row_as(AK_Q4_0, to, row, count); break;
+// Calls function(type, ...) with the type as a constant, so that each gets a loop of its own.
+#define WITH_CONSTANT_TYPE(type, function, ...)                                                                        \
+    switch (type) {                                                                                                    \
+    case AK_F32: function(AK_F32, __VA_ARGS__); break;                                                                 \
+    case AK_F16: function(AK_F16, __VA_ARGS__); break;                                                                 \
+    case AK_BF16: function(AK_BF16, __VA_ARGS__); break;                                                               \
+    case AK_FP8_E4M3: function(AK_FP8_E4M3, __VA_ARGS__); break;                                                       \
+    case AK_Q8_0: function(AK_Q8_0, __VA_ARGS__); break;                                                               \
+    default: function(AK_Q4_0, __VA_ARGS__); break;                                                                    \
     }
+
+static inline void read_row(int32_t type, float *to, const char *row, int count) {
+    WITH_CONSTANT_TYPE(type, read_row_as, to, row, count);
 }
 
 // Stores factor * from. A factor of 0 gives zeros even from NaN.

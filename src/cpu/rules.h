@@ -1,7 +1,6 @@
 // Applies bias and visibility to scores that are laid out [key][lane], with one query row in each lane.
 #pragma once
 
-#include "core/visibility.h"
 #include "cpu/kernels.h"
 #include "cpu/product.h"
 #include "cpu/rows.h"
@@ -18,10 +17,11 @@ typedef struct query_lanes {
     float slope[PANEL_WIDTH];
 } query_lanes;
 
-static inline void gather_queries(query_lanes *q, const ak_attention_task *task, int64_t first_row, int count) {
+static inline void gather_queries(query_lanes *q, const ak_attention_task *task, int64_t first_row, int count,
+                                  int lanes) {
     const ak_attention *p = task->problem;
     int32_t token = (int32_t)(first_row / p->group), member = (int32_t)(first_row % p->group);
-    for (int lane = 0; lane < PANEL_WIDTH; lane++) {
+    for (int lane = 0; lane < lanes; lane++) {
         ak_query query = ak_query_at(p, &task->sequence, token);
         q->token[lane] = token;
         q->head[lane] = task->kv_head * p->group + member;
@@ -35,11 +35,7 @@ static inline void gather_queries(query_lanes *q, const ak_attention_task *task,
     }
     q->count = count;
     q->span = ak_span_of_queries(p, &task->sequence, q->token[0], token);
-    q->reach = ak_reach(p, &q->span);
-}
-
-AK_INLINE ak_range intersect(ak_range a, ak_range b) {
-    return (ak_range){ak_max(a.begin, b.begin), ak_min(a.end, b.end)};
+    q->reach = ak_intersect(ak_reach(p, &q->span), task->keys);
 }
 
 static inline ak_key_span span_of_keys(const ak_attention_task *task, ak_range keys) {
@@ -128,3 +124,18 @@ AK_INLINE void hide_unseen(float *restrict scores, int width, int lanes, const a
 AK_INLINE vec add_terms(vec scores, vec terms) { return vec_select(terms == -INFINITY, terms, scores + terms); }
 
 AK_INLINE vec cap_scores(vec scores, float cap) { return cap * vec_tanh(scores * (1 / cap)); }
+
+// Stores a lane's result, or leaves it for the merge.
+static inline void finish_lane(const ak_attention_task *task, const query_lanes *q, int lane, ak_mass mass,
+                               const float *values) {
+    const ak_attention *p = task->problem;
+    int32_t token = q->token[lane], head = q->head[lane];
+    if (task->partials) {
+        float *partial = ak_partial_row(p, task->partials, token, head);
+        memcpy(partial, values, (size_t)p->value_size * sizeof *values);
+        *ak_mass_of(partial, p->value_size) = mass;
+        return;
+    }
+    float factor = ak_finish_row(p, &task->sequence, token, head, task->kv_head, mass.max, mass.sum, true);
+    write_row(p->out.type, ak_query_row(&p->out, &task->sequence, token, head), values, p->value_size, factor);
+}

@@ -21,3 +21,20 @@ void ak_run_tasks(int threads, int64_t tasks, ak_task_function *function, void *
     for (int64_t task; (task = atomic_fetch_add_explicit(&next, 1, memory_order_relaxed)) < tasks;)
         function(job, task, omp_get_thread_num());
 }
+
+typedef struct ranges {
+    int64_t count, each;
+    ak_range_function *function;
+    const void *job;
+} ranges;
+
+static void run_range(void *opaque, int64_t task, int worker) {
+    const ranges *r = opaque;
+    r->function(r->job, task * r->each, ak_min64((task + 1) * r->each, r->count));
+}
+
+void ak_run_ranges(int threads, int64_t count, int64_t item_bytes, ak_range_function *function, const void *job) {
+    enum { TASK_BYTES = 64 << 10 }; // less would not repay waking a thread
+    ranges r = {count, ak_ceil_div(TASK_BYTES, ak_max64(item_bytes, 1)), function, job};
+    ak_run_tasks(threads, ak_ceil_div(count, r.each), run_range, &r);
+}

@@ -2,6 +2,8 @@
 // and AK_ISA_NAME set to its name and AK_ISA_HEADER to its header in vec/. That header defines `vec`, which has C's
 // arithmetic operators, and the few operations that need the ISA's own instructions:
 //   vec_max(a, b)              b where either is NaN
+//   vec_load_i8(from)          signed bytes, widened to a `vec_ints`
+//   vec_fold(a, b)             a0 + a1, a2 + a3, ... b0 + b1, ...
 //   vec_zip(a, b, low, high)   a0 b0 a1 b1 ..., in two vectors
 #pragma once
 
@@ -15,7 +17,6 @@
 
 #define unrolled_for _Pragma("GCC unroll 32") for
 
-typedef int32_t vec_mask __attribute__((vector_size(sizeof(vec)))); // what comparing vectors gives
 typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
 
 AK_INLINE vec vec_load(const void *from) {
@@ -26,8 +27,8 @@ AK_INLINE vec vec_load(const void *from) {
 
 AK_INLINE void vec_store(void *to, vec x) { memcpy(to, &x, sizeof x); }
 
-AK_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
-    return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));
+AK_INLINE vec vec_select(vec_ints mask, vec yes, vec no) {
+    return (vec)((mask & (vec_ints)yes) | (~mask & (vec_ints)no));
 }
 
 // 2^f - 1 for |f| <= 1/2: the degree-5 fit of least relative error in 2^f, which is 9e-8.

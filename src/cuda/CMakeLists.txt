@@ -1,6 +1,6 @@
-add_library(attnkit_cuda MODULE backend.cu ../gpu/attention.cu ../gpu/tile_map.cu)
+add_library(attnkit_cuda MODULE backend.cu ${ATTNKIT_GPU_SOURCES})
 target_include_directories(attnkit_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
-target_compile_definitions(attnkit_cuda PRIVATE AK_TILE_HEADER="cuda/tile.cuh" AK_HAS_SM90=$<BOOL:${ATTNKIT_HAS_SM90}>)
+target_compile_definitions(attnkit_cuda PRIVATE AK_VENDOR_HEADER="cuda/vendor.cuh" AK_HAS_SM90=$<BOOL:${ATTNKIT_HAS_SM90}>)
 target_compile_options(attnkit_cuda PRIVATE --threads=0)
 target_link_options(attnkit_cuda PRIVATE LINKER:--exclude-libs,ALL) # the static runtime stays private
 add_dependencies(attnkit attnkit_cuda)

@@ -1,6 +1,5 @@
 // The CUDA module: devices, memory, and the choice among its kernels.
 #include "cuda/sm90/attention.cuh"
-#include "gpu/attention.cuh"
 
 #include <stdlib.h>
 
@@ -73,7 +72,8 @@ ak_status open_device(ak_device *device, ak_error *error) {
         device->shared_bytes = device->level < 80 ? kTuringSharedBytes : static_cast<int>(gpu.sharedMemPerBlockOptin);
         device->cache_bytes = gpu.l2CacheSize;
         snprintf(device->description, sizeof device->description, "%s, sm_%d kernels", gpu.name, device->level);
-        AK_TRY(load_shared_kernels(*device, error));
+        AK_TRY(load_forward_kernels(*device, error));
+        AK_TRY(load_decode_kernels(*device, error));
         if constexpr (AK_HAS_SM90)
             if (is_hopper(device)) AK_TRY(sm90::load_kernels(error));
         return create_pool(device, error);
@@ -116,24 +116,41 @@ ak_status copy(const ak_call *call, void *to, const void *from, size_t bytes) {
     return synchronize(call);
 }
 
-ak_plan plan_attention(const ak_device *device, const ak_attention *problem) {
+const Prefill *fastest_prefill(const ak_device *device) {
     if constexpr (AK_HAS_SM90)
-        if (is_hopper(device) && sm90::serves(*problem)) return sm90::plan_attention(*device, *problem);
-    return plan_shared_attention(*device, *problem);
+        if (is_hopper(device)) return &sm90::kPrefill;
+    return nullptr;
 }
 
-ak_status attention(const ak_call *call, const ak_attention *problem) {
-    return on_device(call->device, call->error, [&] {
-        if constexpr (AK_HAS_SM90)
-            if (is_hopper(call->device) && sm90::serves(*problem)) return sm90::run_attention(*call, *problem);
-        return run_shared_attention(*call, *problem);
-    });
+ak_plan plan(const ak_device *device, const ak_attention *problem) {
+    return plan_attention(*device, *problem, fastest_prefill(device));
+}
+
+ak_status attend(const ak_call &call, const ak_attention &problem) {
+    return run_attention(call, problem, fastest_prefill(call.device));
+}
+
+template <typename Problem, ak_status (*kRun)(const ak_call &, const Problem &)>
+ak_status entry(const ak_call *call, const Problem *problem) {
+    return on_device(call->device, call->error, [&] { return kRun(*call, *problem); });
 }
 
 } // namespace
-} // namespace ak
 
 extern "C" AK_API const ak_backend_table ak_module_table = {
-    AK_VERSION, sizeof(ak_attention), ak::open_device,    ak::close_device, ak::reaches, ak::allocate, ak::release,
-    ak::copy,   ak::synchronize,      ak::plan_attention, ak::attention,
+    AK_VERSION,
+    sizeof(ak_attention),
+    open_device,
+    close_device,
+    reaches,
+    allocate,
+    release,
+    copy,
+    synchronize,
+    plan,
+    entry<ak_attention, attend>,
+    entry<ak_merge, run_merge>,
+    entry<ak_cache_write, run_cache_write>,
 };
+
+} // namespace ak

@@ -1,13 +1,14 @@
-// What the kernels of gpu/ need from a vendor, besides its matrix tile: lanes, copies, numbers and launches.
+// What the kernels of gpu/ need from a vendor, besides its matrix tile: lanes, copies and numbers.
 #pragma once
 
-#include "core/backend.h"
+#include "core/formats.h"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #define DEVICE __device__ __forceinline__
+#define HOST_DEVICE __host__ __device__ __forceinline__
 #define unrolled_for _Pragma("unroll") for
 #define KERNEL_ARGUMENT const __grid_constant__
 
@@ -43,6 +44,29 @@ DEVICE int min_of_lanes(int x) {
 
 DEVICE int max_of_lanes(int x) { return ~min_of_lanes(~x); }
 
+// The sum over this lane and the lower ones.
+DEVICE uint32_t running_sum(uint32_t x) {
+    unrolled_for (int distance = 1; distance < kLanes; distance *= 2) {
+        uint32_t lower = __shfl_up_sync(kAllLanes, x, distance);
+        x += lane_id() >= distance ? lower : 0;
+    }
+    return x;
+}
+
+// ---- Kernels that overlap ----
+
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // ---- Copies into shared memory ----
 
 DEVICE char *dynamic_shared() {
@@ -52,14 +76,41 @@ DEVICE char *dynamic_shared() {
 
 DEVICE uint32_t shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Starts filling 16 aligned bytes with the first `count` at `from`, and then zeros.
+DEVICE void copy_start_async(void *to, const void *from, int count) {
+#if AK_BEFORE_SM80
+    for (int i = 0; i < 4; i++)
+        static_cast<uint32_t *>(to)[i] = 4 * i < count ? static_cast<const uint32_t *>(from)[i] : 0;
+#else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(count)
+                 : "memory");
+#endif
+}
+
 // Starts copying 16 aligned bytes, or zeros without touching `from`.
 DEVICE void copy_async(void *to, const void *from, bool real) {
 #if AK_BEFORE_SM80
     *static_cast<uint4 *>(to) = real ? *static_cast<const uint4 *>(from) : uint4{};
 #else
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(real ? 16 : 0)
-                 : "memory");
+    copy_start_async(to, from, real ? 16 : 0);
+#endif
+}
+
+DEVICE void prefetch(const void *address) { asm volatile("prefetch.L1 [%0];" ::"l"(address)); }
+
+DEVICE void close_copy_batch() {
+#if !AK_BEFORE_SM80
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's batches but the `later` last ones, of which there may be three.
+DEVICE void await_copy_batches(int later) {
+#if !AK_BEFORE_SM80
+    asm volatile("cp.async.wait_group 3;" ::: "memory");
+    if (later < 3) asm volatile("cp.async.wait_group 2;" ::: "memory");
+    if (later < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    if (later < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
 #endif
 }
 
@@ -105,38 +156,5 @@ DEVICE float unpack(int32_t type, uint16_t bits) {
 template <typename T> constexpr int32_t kType = AK_F32;
 template <> inline constexpr int32_t kType<f16> = AK_F16;
 template <> inline constexpr int32_t kType<bf16> = AK_BF16;
-
-// ---- Launches ----
-
-#define AK_VENDOR "cuda"
-
-inline bool has_matrix_tile(const ak_device &device, int32_t type) { return type != AK_BF16 || device.level >= 80; }
-
-inline ak_status report(ak_error *error, cudaError_t result, const char *action) {
-    if (result == cudaSuccess) return AK_OK;
-    cudaGetLastError(); // reported here, so the next call must not find it
-    return AK_FAIL(error, result == cudaErrorMemoryAllocation ? AK_OUT_OF_MEMORY : AK_DEVICE_FAILURE,
-                   "CUDA could not %s: %s", action, cudaGetErrorString(result));
-}
-
-// Each kernel takes one struct.
-inline ak_status launch(const ak_call &call, const void *kernel, dim3 grid, int threads, int shared_bytes,
-                        const void *argument) {
-    void *arguments[] = {const_cast<void *>(argument)};
-    return report(
-        call.error,
-        cudaLaunchKernel(kernel, grid, threads, arguments, shared_bytes, static_cast<cudaStream_t>(call.stream)),
-        "launch a kernel");
-}
-
-inline ak_status zero_async(const ak_call &call, void *memory, size_t bytes) {
-    return report(call.error, cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(call.stream)),
-                  "clear scratch");
-}
-
-inline ak_status allow_shared_bytes(ak_error *error, const void *kernel, int bytes) {
-    return report(error, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-                  "load a kernel");
-}
 
 } // namespace ak

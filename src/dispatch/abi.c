@@ -66,4 +66,24 @@ AT(ak_attention_args, kv_valid, 1776);
 AT(ak_attention_args, key_limits, 1856);
 AT(ak_attention_args, mask, 1936);
 SIZE(ak_attention_args, 2016);
+
+AT(ak_cache_args, struct_size, 0);
+AT(ak_cache_args, k, 8);
+AT(ak_cache_args, v, 88);
+AT(ak_cache_args, k_cache, 168);
+AT(ak_cache_args, v_cache, 248);
+AT(ak_cache_args, slots, 328);
+AT(ak_cache_args, k_scale, 408);
+AT(ak_cache_args, v_scale, 488);
+AT(ak_cache_args, stream, 568);
+SIZE(ak_cache_args, 576);
+
+AT(ak_merge_args, struct_size, 0);
+AT(ak_merge_args, count, 8);
+AT(ak_merge_args, outs, 16);
+AT(ak_merge_args, lses, 24);
+AT(ak_merge_args, out, 32);
+AT(ak_merge_args, lse, 112);
+AT(ak_merge_args, stream, 192);
+SIZE(ak_merge_args, 200);
 #endif

@@ -37,13 +37,9 @@ static ak_status check_memory(request *r) {
         r->operands.list[r->operands.count++] =
             (struct ak_operand){"workspace", &workspace, (int64_t)needed, .output = true, .gapless = true};
     }
-    ak_status status = ak_check_memory(r->context, &r->operands);
-    if (status == AK_OK && ak_checks_indices(r->context)) {
-        ak_mirror mirror = {r->context, &r->operands, r->args.stream, .count = 0};
-        status = ak_check_attention_indices(&mirror, r->problem);
-        ak_close_mirror(&mirror);
-    }
-    return status;
+    AK_TRY(ak_check_memory(r->context, &r->operands));
+    AK_CHECK_INDICES(r->context, &r->operands, r->args.stream, ak_check_attention_indices, r->problem);
+    return AK_OK;
 }
 
 static ak_status run(const request *r) {

@@ -1,33 +1,6 @@
 #include "dispatch/attention_args.h"
 
-#include "dispatch/status.h"
-
-// These expect `args` and `operands` in scope, and take the field's name for the message from its spelling.
-#define CHECK(field, types, shape, flags) AK_TRY(ak_check_tensor(operands, #field, &args->field, types, shape, flags))
-#define TABLE(view, field, type, shape, flags)                                                                         \
-    do {                                                                                                               \
-        CHECK(field, AK_ONLY(type), shape, flags);                                                                     \
-        (view) = ak_table_of(&args->field);                                                                            \
-    } while (0)
-
-static ak_shape shape_1d(int64_t extent) { return (ak_shape){1, {extent}}; }
-
-static ak_shape extended(ak_shape shape, int64_t extent) {
-    shape.extent[shape.rank++] = extent;
-    return shape;
-}
-
-static ak_shape any_tokens(bool packed) { return (ak_shape){packed ? 1 : 2, {AK_ANY, AK_ANY}}; }
-
-static ak_shape leading_axes(const ak_tensor *rows) {
-    return (ak_shape){rows->rank - 2, {rows->shape[0], rows->shape[1]}};
-}
-
-static ak_status check_head_size(const char *name, int64_t size) {
-    if (size >= 1 && size <= AK_MAX_HEAD_SIZE) return AK_OK;
-    return AK_REFUSE(size ? AK_UNSUPPORTED : AK_INVALID, "%s has head size %" PRId64 "; expected 1 to %d", name, size,
-                     AK_MAX_HEAD_SIZE);
-}
+#include "dispatch/fields.h"
 
 static ak_status read_rows(const ak_attention_args *args, ak_operands *operands, ak_attention *p) {
     const int rows = AK_REQUIRED | AK_DENSE_ROWS;
@@ -35,24 +8,24 @@ static ak_status read_rows(const ak_attention_args *args, ak_operands *operands,
     AK_REQUIRE(packed_q || args->q.rank != 3, "q has rank 3; expected rank 4, or cu_seqlens_q for a packed batch");
     AK_REQUIRE(packed_k || args->k.rank != 3, "k has rank 3; expected rank 4, or cu_seqlens_k for a packed batch");
 
-    CHECK(q, AK_FLOATS, extended(extended(any_tokens(packed_q), AK_ANY), AK_ANY), rows);
+    CHECK(q, AK_FLOATS, any_rows(packed_q), rows);
     ak_shape q_tokens = leading_axes(&args->q);
-    p->q_heads = (int32_t)args->q.shape[q_tokens.rank];
-    p->head_size = (int32_t)args->q.shape[q_tokens.rank + 1];
-    AK_TRY(check_head_size("q", p->head_size));
+    p->q_heads = head_count(&args->q);
+    p->head_size = last_extent(&args->q);
+    AK_TRY(ak_check_head_size("q", p->head_size));
 
     uint32_t kv_types = AK_ONLY(args->q.type) | AK_CACHES;
     CHECK(k, kv_types, extended(extended(any_tokens(packed_k), AK_ANY), p->head_size), rows);
     ak_shape kv_tokens = leading_axes(&args->k);
-    p->kv_heads = (int32_t)args->k.shape[kv_tokens.rank];
+    p->kv_heads = head_count(&args->k);
     AK_REQUIRE(p->kv_heads ? p->q_heads % p->kv_heads == 0 : !p->q_heads,
                "q has %d heads; expected a multiple of k's %d (the axes are batch, token, head, channel)", p->q_heads,
                p->kv_heads);
     p->group = p->kv_heads ? p->q_heads / p->kv_heads : 0;
 
     CHECK(v, kv_types, extended(extended(kv_tokens, p->kv_heads), AK_ANY), rows);
-    p->value_size = (int32_t)args->v.shape[kv_tokens.rank + 1];
-    AK_TRY(check_head_size("v", p->value_size));
+    p->value_size = last_extent(&args->v);
+    AK_TRY(ak_check_head_size("v", p->value_size));
 
     ak_shape q_heads = extended(q_tokens, p->q_heads);
     CHECK(out, AK_ONLY(args->q.type) | AK_ONLY(AK_F32), extended(q_heads, p->value_size), rows | AK_OUTPUT);
@@ -63,8 +36,8 @@ static ak_status read_rows(const ak_attention_args *args, ak_operands *operands,
     p->v = ak_rows_of(&args->v, kv_tokens.rank);
     p->out = ak_rows_of(&args->out, q_tokens.rank);
     p->lse = ak_rows_of(&args->lse, q_tokens.rank);
-    p->queries.tokens = (int32_t)q_tokens.extent[q_tokens.rank - 1];
-    p->keys.tokens = (int32_t)kv_tokens.extent[kv_tokens.rank - 1];
+    p->queries.tokens = token_count(&args->q);
+    p->keys.tokens = token_count(&args->k);
     return AK_OK;
 }
 

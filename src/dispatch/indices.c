@@ -25,7 +25,7 @@ void ak_close_mirror(ak_mirror *mirror) {
 
 static ak_status check_side(const ak_side *side, int32_t batch, const char *starts, const char *lengths,
                             const char *bound) {
-    for (int32_t b = 0; b < batch && (side->starts.data || side->lengths.data); b++) {
+    for (int32_t b = 0; b < batch && ak_is_ragged(side); b++) {
         int32_t start = ak_int_at(&side->starts, 0, b, 0), end = ak_int_at(&side->starts, 0, b + 1, side->max_length);
         AK_REQUIRE(start >= 0 && start <= side->tokens, "%s[%d] is %d; expected 0 to %d", starts, b, start,
                    side->tokens);

@@ -12,9 +12,15 @@ typedef struct ak_mirror {
     void *copies[16];
 } ak_mirror;
 
-static inline bool ak_checks_indices(const ak_context *context) {
-    return context->backend == AK_BACKEND_CPU || context->checked;
-}
+// Runs check(mirror, problem) where the context checks indices, and returns from the caller if it fails.
+#define AK_CHECK_INDICES(context, operands, stream, check, problem)                                                    \
+    do {                                                                                                               \
+        if ((context)->backend != AK_BACKEND_CPU && !(context)->checked) break;                                        \
+        ak_mirror mirror = {context, operands, stream, .count = 0};                                                    \
+        ak_status checked = check(&mirror, problem);                                                                   \
+        ak_close_mirror(&mirror);                                                                                      \
+        AK_TRY(checked);                                                                                               \
+    } while (0)
 
 // Points the table at memory that the host can read, until the mirror is closed.
 ak_status ak_mirror_table(ak_mirror *mirror, ak_table *table);

@@ -133,6 +133,12 @@ ak_status ak_check_tensor(ak_operands *operands, const char *name, const ak_tens
     return check_layout(operand, flags);
 }
 
+ak_status ak_check_head_size(const char *name, int64_t size) {
+    if (size >= 1 && size <= AK_MAX_HEAD_SIZE) return AK_OK;
+    return AK_REFUSE(size ? AK_UNSUPPORTED : AK_INVALID, "%s has head size %" PRId64 "; expected 1 to %d", name, size,
+                     AK_MAX_HEAD_SIZE);
+}
+
 // Views with gaps may interleave, as slices of a fused buffer do, so only a certain overlap counts.
 static bool overlap(const struct ak_operand *a, const struct ak_operand *b) {
     uintptr_t a_start = (uintptr_t)a->tensor->data, b_start = (uintptr_t)b->tensor->data;

@@ -32,7 +32,7 @@ typedef struct ak_operands {
         const ak_tensor *tensor;
         int64_t span; // bytes from the first value to the end of the last
         bool output, gapless;
-    } list[40];
+    } list[2 * AK_MAX_PARTS + 2];
 } ak_operands;
 
 static inline bool ak_given(const ak_tensor *tensor) { return tensor->data || tensor->type || tensor->rank; }
@@ -46,6 +46,8 @@ ak_status ak_check_type(const char *name, int32_t type, uint32_t types);
 
 ak_status ak_check_tensor(ak_operands *operands, const char *name, const ak_tensor *tensor, uint32_t types,
                           ak_shape shape, int flags);
+
+ak_status ak_check_head_size(const char *name, int64_t size);
 
 // Every operand is on the context's device, and no output overlaps another operand.
 ak_status ak_check_memory(const ak_context *context, const ak_operands *operands);

@@ -15,7 +15,7 @@ struct ForwardJob : Job {
 // A compiled kernel, as the host sees it.
 struct ForwardKernel {
     const char *name;
-    const void *function;
+    void (*function)(ForwardJob);
     int32_t type;
     bool general;
     int width, rows, threads, shared_bytes;
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(4 * kLanes, 2) forward(KERNEL_ARGUMENT Forward
     if constexpr (Tile<T>::kCompiled) {
         using Kernel = Forward<T, kWidth, kStrips, kGeneral>;
         Work work;
-        if (job.tiling.locate(job.problem, blockIdx.x, work))
+        if (job.locate(blockIdx.x, work))
             Kernel{job, job.problem, work, *reinterpret_cast<typename Kernel::Shared *>(dynamic_shared())}.run();
     }
 }
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(4 * kLanes, 2) forward(KERNEL_ARGUMENT Forward
 template <typename T, int kWidth, int kStrips, bool kGeneral> ForwardKernel forward_kernel(const char *name) {
     using Kernel = Forward<T, kWidth, kStrips, kGeneral>;
     return {name,
-            reinterpret_cast<const void *>(forward<T, kWidth, kStrips, kGeneral>),
+            forward<T, kWidth, kStrips, kGeneral>,
             kType<T>,
             kGeneral,
             kWidth,

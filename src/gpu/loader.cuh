@@ -1,7 +1,7 @@
 // Brings rows of any type and alignment into shared memory, in the compute type.
 #pragma once
 
-#include "core/formats.h"
+#include "gpu/rows.cuh"
 
 namespace ak {
 
@@ -12,29 +12,6 @@ template <typename T, int kRows, int kWidth> struct SharedRows {
 
     DEVICE T *at(int row, int column) { return values + row * kStride + column; }
 };
-
-// 16 bytes of T from the values of a row at `channel`, with zeros past `size`.
-template <typename T>
-__device__ __noinline__ uint4 convert_chunk(int32_t type, const char *row, int channel, int size) {
-    constexpr int kCount = 16 / sizeof(T);
-    float x[kCount];
-    auto read_as = [&](int32_t known) {
-        unrolled_for (int i = 0; i < kCount; i++) x[i] = channel + i < size ? ak_read(known, row, channel + i) : 0;
-    };
-    __builtin_assume(channel % kCount == 0);
-    switch (type) {
-    case AK_F32: read_as(AK_F32); break;
-    case AK_F16: read_as(AK_F16); break;
-    case AK_BF16: read_as(AK_BF16); break;
-    case AK_FP8_E4M3: read_as(AK_FP8_E4M3); break;
-    case AK_Q8_0: read_as(AK_Q8_0); break;
-    default: read_as(AK_Q4_0); break;
-    }
-    uint32_t words[4];
-    unrolled_for (int i = 0; i < 4; i++)
-        words[i] = kCount == 4 ? ak_bits_of_float(x[i]) : pack(kType<T>, x[2 * i % kCount], x[(2 * i + 1) % kCount]);
-    return {words[0], words[1], words[2], words[3]};
-}
 
 // Which values of the rows to load, and how.
 struct Channels {

@@ -1,14 +1,10 @@
 // The running softmax of 16 query rows, and the storing of their results.
 #pragma once
 
+#include "gpu/rows.cuh"
 #include "gpu/rules.cuh"
 
 namespace ak {
-
-inline bool is_aligned(const ak_rows &rows, int size) {
-    uint64_t bits = reinterpret_cast<uintptr_t>(rows.data) | rows.batch | rows.token | rows.head;
-    return bits % 16 == 0 && size % 8 == 0;
-}
 
 // What the accumulated values of each row are to be multiplied by.
 struct Rescale {
@@ -65,6 +61,10 @@ struct Softmax {
         unrolled_for (int r = 0; r < Block::kRows; r++) sum[r] += weigher.added[r];
     }
 
+    DEVICE float total(int r) const {
+        return Block::across_row(sum[r], [](float a, float b) { return a + b; });
+    }
+
     // Turns any scores into weights.
     template <int kBlocks> DEVICE Rescale absorb(Block (&scores)[kBlocks], Scaling scaling) {
         Rescale rescale = follow_maximum(scores, scaling);
@@ -83,10 +83,9 @@ struct Softmax {
         int type = p.out.type, bytes = type == AK_F32 ? 4 : 2;
         unrolled_for (int r = 0; r < Block::kRows; r++) {
             Row row = job.tiling.row(work, first_row + Block::row(r));
-            float total = Block::across_row(sum[r], [](float a, float b) { return a + b; });
             bool stores_lse = row.stored && channel == 0 && Block::first_column() == 0;
-            float factor =
-                ak_finish_row(&p, &work.sequence, row.token, row.head, work.kv_head, reference[r], total, stores_lse);
+            float factor = ak_finish_row(&p, &work.sequence, row.token, row.head, work.kv_head, reference[r], total(r),
+                                         stores_lse);
             char *to = ak_query_row(&p.out, &work.sequence, row.token, row.head) + channel * bytes;
             int count = row.stored ? p.value_size - channel : 0;
             for_each(out, [&](float &x, int which, int) { x *= which == r ? factor : 1; });
@@ -101,11 +100,7 @@ struct Softmax {
             } else {
                 for_each(out, [&](float &x, int which, int step) {
                     int column = Block::first_column() + step;
-                    if (which != r || column >= count) return;
-                    if (type == AK_F32)
-                        reinterpret_cast<float *>(to)[column] = x;
-                    else
-                        reinterpret_cast<uint16_t *>(to)[column] = static_cast<uint16_t>(pack(type, x, 0));
+                    if (which == r && column < count) write_value(type, to, column, x);
                 });
             }
         }

@@ -1,4 +1,4 @@
-#include AK_TILE_HEADER
+#include AK_VENDOR_HEADER
 
 #include "gpu/tile_map.cuh"
 
@@ -92,9 +92,8 @@ __global__ void __launch_bounds__(kCellsPerWord *kLanes) mark_cells(KERNEL_ARGUM
 
 ak_status fill_tile_map(const ak_call &call, const ak_attention &problem, const TileMap &map) {
     if (!map.words) return AK_OK;
-    MapJob job = {problem, map};
-    unsigned blocks = static_cast<unsigned>(ak_min64(map.word_count(), 1 << 20));
-    return launch(call, reinterpret_cast<const void *>(mark_cells), blocks, kCellsPerWord * kLanes, 0, &job);
+    return launch(call, mark_cells, {ak_min64(map.word_count(), 1 << 20), kCellsPerWord * kLanes},
+                  MapJob{problem, map});
 }
 
 } // namespace ak

@@ -18,14 +18,15 @@ struct TileMap {
         return p.keys.max_length && (ak_has_dense_rules(&p) || ak_has_query_rules(&p) || ak_has_token_rules(&p.keys));
     }
 
-    static TileMap of(const ak_attention &p, char *memory) {
+    static TileMap of(const ak_attention &p, Workspace &room) {
         if (!needed(p)) return {};
-        return {reinterpret_cast<uint32_t *>(memory), Slots::of(p, kCell), p.bias.head || p.mask.head ? p.q_heads : 1,
-                static_cast<int32_t>(ak_ceil_div(p.keys.max_length, kCell * kCellsPerWord))};
+        TileMap map = {nullptr, Slots::of(p.queries, p.batch, kCell), p.bias.head || p.mask.head ? p.q_heads : 1,
+                       static_cast<int32_t>(ak_ceil_div(p.keys.max_length, kCell * kCellsPerWord))};
+        map.words = reinterpret_cast<uint32_t *>(room.take(map.word_count() * int64_t{sizeof *map.words}));
+        return map;
     }
 
-    __host__ __device__ int64_t word_count() const { return slots.count * heads * row_words; }
-    int64_t bytes() const { return word_count() * int64_t{sizeof *words}; }
+    HOST_DEVICE int64_t word_count() const { return slots.count * heads * row_words; }
 };
 
 DEVICE float read_bias(int32_t type, const char *entry) {

@@ -8,36 +8,57 @@ namespace ak {
 // The problem, and how this launch goes through it.
 struct Job {
     ak_attention problem;
-    Tiling tiling;
     TileMap map;
+    int32_t decoded_tokens; // sequences of up to so many queries are left to the decode kernel; 0 for none
+    Tiling tiling;
+
+    // False for an item with nothing to do.
+    DEVICE bool locate(int item, Work &work) const {
+        if (!tiling.locate(problem, item, work)) return false;
+        // Decode runs later, and writes only its own tokens. Any padding after them is zeroed here.
+        if (work.sequence.q.length <= decoded_tokens) work.sequence.q.length = 0;
+        return work.sequence.q.rows > decoded_tokens;
+    }
+};
+
+// What position rules and lengths alone say about some queries.
+struct KeyRanges {
+    ak_range reach; // none of them sees a key outside it
+    ak_range clear; // they all see these
+
+    static HOST_DEVICE KeyRanges of(const ak_attention &p, const ak_sequence &s, int token, int tokens) {
+        if (!tokens) return {};
+        ak_query first = ak_query_from(&p, &s, ak_default_position(&p, &s, token));
+        ak_query last = ak_query_from(&p, &s, first.position + tokens - 1);
+        return {ak_range_of(first.first, last.last, s.kv.length), ak_range_of(last.first, first.last, s.kv.length)};
+    }
 };
 
 // Tiles start at multiples of kKeys. Without kMapped the tile map is compiled out.
 template <int kKeys, bool kMapped> class Walk {
   public:
-    ak_range reach = {}; // a loader gives zeros for the keys outside it
-    int key;             // the current tile's first
-    bool altered;        // whether its elements need a look
+    ak_range reach; // a loader gives zeros for the keys outside it
+    int key;        // the current tile's first
+    bool altered;   // whether its elements need a look
 
-    DEVICE Walk(const Job &job, const Work &work) {
+    DEVICE Walk(const Job &job, const Work &work)
+        : Walk(job, work, KeyRanges::of(job.problem, work.sequence, work.token, work.real_tokens()), {0, INT32_MAX}) {}
+
+    // Walks only the `wanted` keys.
+    DEVICE Walk(const Job &job, const Work &work, KeyRanges ranges, ak_range wanted)
+        : reach(ranges.reach), clear(ranges.clear) {
         const ak_attention &p = job.problem;
-        const ak_sequence &s = work.sequence;
-        int tokens = work.real_tokens();
-        if (tokens && kMapped && job.map.words) {
+        if (kMapped && (ak_has_query_rules(&p) || p.keys.positions.data)) {
             reach = {INT32_MAX, 0};
 #pragma unroll 1
-            for (int i = lane_id(); i < tokens; i += kLanes) {
-                ak_query_span span = ak_span_of_query(ak_query_at(&p, &s, work.token + i));
+            for (int i = lane_id(); i < work.real_tokens(); i += kLanes) {
+                ak_query_span span = ak_span_of_query(ak_query_at(&p, &work.sequence, work.token + i));
                 reach = ak_join_ranges(reach, ak_reach(&p, &span));
             }
             reach = {min_of_lanes(reach.begin), max_of_lanes(reach.end)};
-            clear = {0, s.kv.length};
-        } else if (tokens) {
-            ak_query first = ak_query_from(&p, &s, ak_default_position(&p, &s, work.token));
-            ak_query last = ak_query_from(&p, &s, first.position + tokens - 1);
-            reach = ak_range_of(first.first, last.last, s.kv.length);
-            clear = ak_range_of(last.first, first.last, s.kv.length);
+            clear = {0, work.sequence.kv.length};
         }
+        reach = ak_intersect(reach, wanted);
         key = reach.begin < reach.end ? reach.begin / kKeys * kKeys - kKeys : reach.end;
     }
 
@@ -57,8 +78,8 @@ template <int kKeys, bool kMapped> class Walk {
     static constexpr uint32_t kVisibleBits = 0x55555555;
     static_assert(!kMapped || (kKeys % kCell == 0 && kCellsPerWord % kCellsPerTile == 0));
 
-    ak_range clear = {}; // every query sees these keys, as far as positions go
-    uint32_t word = 0;   // each lane holds one word of marks
+    ak_range clear;    // every query sees these keys, as far as positions go
+    uint32_t word = 0; // each lane holds one word of marks
     int loaded = -1;
 
     DEVICE void load_marks(const Job &job, const Work &work, int load) {

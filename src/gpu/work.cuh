@@ -2,36 +2,44 @@
 #pragma once
 
 #include "core/visibility.h"
+#include "gpu/grid.cuh"
 
 namespace ak {
 
-// Numbers the runs of `tokens` queries in all sequences. Padded sequences get `each` slots. Packed ones, where
+// Numbers the runs of `tokens` tokens in all sequences. Padded sequences get `each` slots. Packed ones, where
 // that would leave most slots empty, start at slot start / tokens + b: no prefix sum, and one spare slot each.
 struct Slots {
     ak_divisor tokens, each;
     int64_t count;
 
-    static Slots of(const ak_attention &p, int tokens) {
-        int64_t each = ak_ceil_div(p.queries.max_length, tokens), packed = int64_t{p.queries.tokens / tokens} + p.batch;
-        if (p.queries.starts.data && packed < each * p.batch) return {ak_divisor_of(tokens), {}, packed};
-        return {ak_divisor_of(tokens), ak_divisor_of(static_cast<int32_t>(each)), each * p.batch};
+    static Slots of(const ak_side &side, int batch, int tokens) {
+        int64_t each = ak_ceil_div(side.max_length, tokens), packed = int64_t{side.tokens / tokens} + batch;
+        if (side.starts.data && packed < each * batch) return {ak_divisor_of(tokens), {}, packed};
+        return {ak_divisor_of(tokens), ak_divisor_of(static_cast<int32_t>(each)), each * batch};
     }
 
     DEVICE int first(int b, int start) const { return each.value ? b * each.value : ak_divide(start, tokens) + b; }
 
     // The slot's sequence and first token; false for a spare slot.
-    DEVICE bool locate(const ak_attention &p, int slot, ak_sequence &sequence, int &token) const {
-        int low = each.value ? ak_divide(slot, each) : 0;
-        for (int high = each.value ? 0 : p.batch; high - low > 1;) {
-            int middle = low + (high - low) / 2, start = ak_int_at(&p.queries.starts, 0, middle, 0);
-            bool before = first(middle, ak_clamp(start, 0, p.queries.tokens)) <= slot;
-            low = before ? middle : low;
+    DEVICE bool locate(const ak_side &side, int batch, int slot, int &b, ak_extent &extent, int &token) const {
+        b = each.value ? ak_divide(slot, each) : 0;
+        for (int high = each.value ? 0 : batch; high - b > 1;) {
+            int middle = b + (high - b) / 2, start = ak_int_at(&side.starts, 0, middle, 0);
+            bool before = first(middle, ak_clamp(start, 0, side.tokens)) <= slot;
+            b = before ? middle : b;
             high = before ? high : middle;
         }
-        sequence = ak_sequence_at(&p, low);
-        int64_t offset = int64_t{slot - first(low, sequence.q.start)} * tokens.value;
+        extent = ak_extent_at(&side, b);
+        int64_t offset = int64_t{slot - first(b, extent.start)} * tokens.value;
         token = static_cast<int>(offset);
-        return offset >= 0 && offset < sequence.q.rows;
+        return offset >= 0 && offset < extent.rows;
+    }
+
+    // The same, for slots of queries.
+    DEVICE bool locate(const ak_attention &p, int slot, ak_sequence &s, int &token) const {
+        bool found = locate(p.queries, p.batch, slot, s.index, s.q, token);
+        s.kv = ak_extent_at(&p.keys, s.index);
+        return found;
     }
 };
 
@@ -49,8 +57,6 @@ struct Row {
     int32_t token, head;
     bool stored;
 };
-
-constexpr int64_t kMostItems = INT32_MAX / 2;
 
 // Heads of one group share a tile, so K and V are read once for them all and the causal diagonal is short.
 // Items go section by section, each with few enough heads for their K and V to stay in L2, and within a
@@ -70,7 +76,7 @@ struct Tiling {
         auto tiles = [&](int h) { return p.group / h * ak_ceil_div(tokens, rows / h); };
         for (int h = 2; h <= ak_min(p.group, rows); h++)
             if (p.group % h == 0 && tiles(h) <= tiles(heads)) heads = h;
-        Slots slots = Slots::of(p, rows / heads);
+        Slots slots = Slots::of(p.queries, p.batch, rows / heads);
         Tiling t = {slots, slots.count * (p.q_heads / heads), ak_divisor_of(heads), ak_divisor_of(p.q_heads / heads),
                     ak_divisor_of(p.group)};
         if (t.items > kMostItems) return t;
@@ -84,12 +90,6 @@ struct Tiling {
         t.last_section = ak_divisor_of(static_cast<int32_t>(runs - t.last_run));
         t.section_items = ak_divisor_of(section * t.run_slots);
         return t;
-    }
-
-    ak_status check(ak_error *error) const {
-        if (items <= kMostItems) return AK_OK;
-        return AK_FAIL(error, AK_UNSUPPORTED, "q has %lld tiles of rows; a GPU call takes fewer than 2^30",
-                       static_cast<long long>(items));
     }
 
     DEVICE bool locate(const ak_attention &p, int item, Work &work) const {

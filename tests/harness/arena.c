@@ -70,43 +70,34 @@ void *device_pointer(const arena *a, void *host) {
     return b ? b->device + ((char *)host - b->host) : host;
 }
 
-ak_attention_args on_device(const arena *a, ak_attention_args args) {
-    ak_tensor *tensors[] = {&args.q,
-                            &args.k,
-                            &args.v,
-                            &args.out,
-                            &args.lse,
-                            &args.cu_seqlens_q,
-                            &args.cu_seqlens_k,
-                            &args.page_table,
-                            &args.q_lengths,
-                            &args.kv_lengths,
-                            &args.bias,
-                            &args.bias_scale,
-                            &args.alibi_slopes,
-                            &args.sinks,
-                            &args.k_scale,
-                            &args.v_scale,
-                            &args.q_positions,
-                            &args.kv_positions,
-                            &args.q_segment_ids,
-                            &args.kv_segment_ids,
-                            &args.q_valid,
-                            &args.kv_valid,
-                            &args.key_limits,
-                            &args.mask};
-    for (size_t i = 0; i < sizeof tensors / sizeof tensors[0]; i++)
-        tensors[i]->data = device_pointer(a, tensors[i]->data);
-    args.workspace = device_pointer(a, args.workspace);
-    return args;
+bool is_wiped(const arena *a, const ak_tensor *t) {
+    const buffer *b = t->data ? buffer_of(a, t->data) : NULL;
+    for (int64_t at = 0; b && at < b->bytes; at += b->step)
+        for (int64_t i = at; i < at + b->piece; i++)
+            if ((unsigned char)b->host[i] != 0xff) return false;
+    return true;
+}
+
+void point_at_twins(const arena *a, ak_tensor *const *tensors) {
+    for (; *tensors; tensors++) (*tensors)->data = device_pointer(a, (*tensors)->data);
+}
+
+ak_attention_args on_device(const arena *a, ak_attention_args x) {
+    TO_DEVICE(a, &x.q, &x.k, &x.v, &x.out, &x.lse, &x.cu_seqlens_q, &x.cu_seqlens_k, &x.page_table, &x.q_lengths,
+              &x.kv_lengths, &x.bias, &x.bias_scale, &x.alibi_slopes, &x.sinks, &x.k_scale, &x.v_scale, &x.q_positions,
+              &x.kv_positions, &x.q_segment_ids, &x.kv_segment_ids, &x.q_valid, &x.kv_valid, &x.key_limits, &x.mask);
+    x.workspace = device_pointer(a, x.workspace);
+    return x;
+}
+
+ak_status after_download(const arena *a, ak_status status) {
+    arena_download(a);
+    return status;
 }
 
 ak_status arena_attention(const arena *a, const ak_attention_args *args) {
     ak_attention_args twin = on_device(a, *args);
-    arena_upload(a);
-    ak_status status = ak_flash_attention(a->context, &twin);
-    arena_download(a);
-    return status;
+    return ON_DEVICE(a, ak_flash_attention(a->context, &twin));
 }
 
 char *address_of(const ak_tensor *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {

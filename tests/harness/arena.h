@@ -28,9 +28,16 @@ const buffer *buffer_of(const arena *a, const void *host);
 void arena_upload(const arena *a);
 void arena_download(const arena *a);
 void *device_pointer(const arena *a, void *host);
+// Whether the tensor's whole buffer is as it came.
+bool is_wiped(const arena *a, const ak_tensor *t);
+
+void point_at_twins(const arena *a, ak_tensor *const *tensors);
+#define TO_DEVICE(a, ...) point_at_twins(a, (ak_tensor *[]){__VA_ARGS__, NULL})
 // The same arguments, pointing at the twins.
 ak_attention_args on_device(const arena *a, ak_attention_args args);
 // Uploads, calls and downloads.
+ak_status after_download(const arena *a, ak_status status);
+#define ON_DEVICE(a, call) (arena_upload(a), after_download(a, call))
 ak_status arena_attention(const arena *a, const ak_attention_args *args);
 
 // The address of an element or row. Axes of extent 1 broadcast, and indices past the rank are ignored.

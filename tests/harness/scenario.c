@@ -216,14 +216,6 @@ ak_attention_args make_call(arena *a, scenario s, uint64_t seed) {
     return m.args;
 }
 
-static bool is_wiped(const arena *a, const ak_tensor *t) {
-    const buffer *b = t->data ? buffer_of(a, t->data) : NULL;
-    for (int64_t at = 0; b && at < b->bytes; at += b->step)
-        for (int64_t i = at; i < at + b->piece; i++)
-            if ((unsigned char)b->host[i] != 0xff) return false;
-    return true;
-}
-
 double worst_error(const arena *a, const ak_attention_args *args) {
     double worst = 0;
     int heads = q_head_count(args);

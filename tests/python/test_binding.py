@@ -5,23 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from checks import assert_close, exact, random_qkv
 
 import attnkit
 from attnkit import _library
-
-
-def random_qkv(device="cpu", dtype=torch.float32, length=70):
-    return [torch.randn(2, length, heads, 32, device=device).to(dtype) for heads in (4, 2, 2)]
-
-
-def exact(q, k, v, **options):
-    heads_first = (torch.as_tensor(x).double().transpose(1, 2) for x in (q, k, v))
-    return scaled_dot_product_attention(*heads_first, enable_gqa=True, **options).transpose(1, 2)
-
-
-def assert_close(got, expected, tolerance=1e-5):
-    assert (torch.as_tensor(got).double() - expected).norm() <= tolerance * expected.norm()
 
 
 def test_structs_match_the_offsets_that_the_library_asserts():

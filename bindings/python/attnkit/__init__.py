@@ -2,5 +2,6 @@
 
 from ._attention import AttentionOptions, attention_kernel, flash_attention
 from ._library import Error
+from ._serving import merge_attention, write_cache
 
-__all__ = ["AttentionOptions", "Error", "attention_kernel", "flash_attention"]
+__all__ = ["AttentionOptions", "Error", "attention_kernel", "flash_attention", "merge_attention", "write_cache"]

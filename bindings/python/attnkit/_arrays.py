@@ -103,6 +103,12 @@ class Call:
         data = array.data_ptr() if is_torch else array.ctypes.data
         return Tensor(data, code, array.ndim, tuple(shape), tuple(strides))
 
+    def fill(self, args: ctypes.Structure, dtype: str | None, **values: Any) -> None:
+        """Sets the fields of optional inputs."""
+        for name, value in values.items():
+            if value is not None:
+                setattr(args, name, self.view(name, value, dtype=dtype))
+
     def new(self, shape: tuple[int, ...], dtype: str | None = None, *, zeroed: bool = False) -> Array:
         """A result, by default of the first array's type."""
         if not _is_torch(self._first):

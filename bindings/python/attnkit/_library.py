@@ -10,6 +10,7 @@ from typing import Any
 TYPES = {"f32": 1, "f16": 2, "bf16": 3, "fp8_e4m3": 4, "q8_0": 5, "q4_0": 6, "i32": 7, "bool": 8}
 BACKENDS = {"cpu": 1, "cuda": 2, "hip": 3}
 MAX_RANK = 4
+MAX_PARTS = 32
 
 
 class Error(Exception):
@@ -49,10 +50,30 @@ class AttentionArgs(ctypes.Structure):
     )
 
 
+class CacheArgs(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        *_fields(Tensor, "k v k_cache v_cache slots k_scale v_scale"),
+        ("stream", c_void_p),
+    )
+
+
+class MergeArgs(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("count", c_int64),
+        *_fields(POINTER(Tensor), "outs lses"),
+        *_fields(Tensor, "out lse"),
+        ("stream", c_void_p),
+    )
+
+
 _SIGNATURES: dict[str, list[Any]] = {
     "ak_context_create": [POINTER(ContextArgs), POINTER(c_void_p)],
     "ak_flash_attention": [c_void_p, POINTER(AttentionArgs)],
     "ak_attention_query": [c_void_p, POINTER(AttentionArgs), POINTER(c_uint64), POINTER(c_char_p)],
+    "ak_write_cache": [c_void_p, POINTER(CacheArgs)],
+    "ak_merge_attention": [c_void_p, POINTER(MergeArgs)],
 }
 
 

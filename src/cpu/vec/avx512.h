@@ -1,10 +1,11 @@
 // AVX-512 F, BW, DQ and VL: 32 registers of 16 floats.
 #pragma once
 
-#include <immintrin.h>
+#include "cpu/vec/x86.h"
 
 enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
 typedef float vec __attribute__((vector_size(64)));
+typedef int32_t vec_ints __attribute__((vector_size(64)));
 
 AK_INLINE vec vec_splat(float x) { return _mm512_set1_ps(x); }
 AK_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -16,6 +17,15 @@ AK_INLINE void vec_zip(vec a, vec b, vec *low, vec *high) {
     *high = _mm512_permutex2var_ps(a, _mm512_add_epi32(order, _mm512_set1_epi32(8)), b);
 }
 
+AK_INLINE vec vec_fold(vec a, vec b) {
+    __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    return _mm512_permutex2var_ps(a, even, b) +
+           _mm512_permutex2var_ps(a, _mm512_add_epi32(even, _mm512_set1_epi32(1)), b);
+}
+
+AK_INLINE vec_ints vec_load_i8(const void *from) { return (vec_ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+AK_INLINE vec vec_splat_f16(const void *from) { return _mm512_cvtph_ps(_mm256_set1_epi16(*(const short *)from)); }
+AK_INLINE vec vec_load_fp8(const void *from) { return 256 * _mm512_cvtph_ps(fp8_as_f16(_mm_loadu_si128(from))); }
 AK_INLINE vec vec_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 
 AK_INLINE vec vec_load_bf16(const void *from) {

@@ -3,6 +3,7 @@
 
 enum { VEC_LANES = 4, VEC_REGISTERS = 16 };
 typedef float vec __attribute__((vector_size(16)));
+typedef int32_t vec_ints __attribute__((vector_size(16)));
 
 AK_INLINE vec vec_splat(float x) { return (vec){x, x, x, x}; }
 AK_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
@@ -17,10 +18,19 @@ AK_INLINE void vec_zip(vec a, vec b, vec *low, vec *high) {
     *high = (vec){a[2], b[2], a[3], b[3]};
 }
 
+AK_INLINE vec vec_fold(vec a, vec b) { return (vec){a[0], a[2], b[0], b[2]} + (vec){a[1], a[3], b[1], b[3]}; }
+
+AK_INLINE vec_ints vec_load_i8(const void *from) {
+    const int8_t *bytes = from;
+    return (vec_ints){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 AK_INLINE vec vec_load_as(int32_t type, const void *from) {
     return (vec){ak_read(type, from, 0), ak_read(type, from, 1), ak_read(type, from, 2), ak_read(type, from, 3)};
 }
 
+AK_INLINE vec vec_splat_f16(const void *from) { return vec_splat(ak_read(AK_F16, from, 0)); }
+AK_INLINE vec vec_load_fp8(const void *from) { return vec_load_as(AK_FP8_E4M3, from); }
 AK_INLINE vec vec_load_f16(const void *from) { return vec_load_as(AK_F16, from); }
 AK_INLINE vec vec_load_bf16(const void *from) { return vec_load_as(AK_BF16, from); }
 

@@ -9,23 +9,15 @@ namespace {
 
 struct Kernel {
     const char *name;
-    const void *function;
+    void (*function)(ForwardJob);
     int32_t type;
     bool general;
     int head_size, value_size, rows, keys, threads, shared_bytes;
 };
 
 template <typename S> Kernel kernel_of(const char *name) {
-    return {name,
-            reinterpret_cast<const void *>(forward<S>),
-            kType<typename S::T>,
-            S::kGeneral,
-            S::kHeadSize,
-            S::kValueSize,
-            S::kRows,
-            S::kKeys,
-            S::kThreads,
-            sizeof(typename S::Shared)};
+    return {name,     forward<S>,  kType<typename S::T>,      S::kGeneral, S::kHeadSize, S::kValueSize, S::kRows,
+            S::kKeys, S::kThreads, sizeof(typename S::Shared)};
 }
 
 // Head and value size, keys in a tile, consumer warpgroups, slots for Q and for K and V, and early blocks. General
@@ -59,23 +51,11 @@ const Kernel *choose(const ak_attention &p) {
 
 // Zeroing the counter costs a launch, which pays unless all items are alike or there are only a few rounds.
 bool needs_counter(const ak_device &device, const ak_attention &p, const Tiling &tiling) {
-    bool ragged = p.queries.starts.data || p.queries.lengths.data || p.keys.starts.data || p.keys.lengths.data;
+    bool ragged = ak_is_ragged(&p.queries) || ak_is_ragged(&p.keys);
     bool sloped = p.window_left >= 0 || p.window_right >= 0 || p.causal_block.value || p.chunk.value;
     if (ragged || TileMap::needed(p)) return tiling.items > device.processors;
     return sloped && tiling.items > 4 * device.processors;
 }
-
-struct Launch {
-    const Kernel *kernel;
-    Tiling tiling;
-    int64_t counter_offset = -1, workspace_bytes = 0; // the tile map comes first
-
-    Launch(const ak_device &device, const ak_attention &p) : kernel(choose(p)) {
-        tiling = Tiling::of(p, kernel->rows, device.cache_bytes);
-        ak_reserve(&workspace_bytes, TileMap::of(p, nullptr).bytes());
-        if (needs_counter(device, p, tiling)) counter_offset = ak_reserve(&workspace_bytes, sizeof(uint32_t));
-    }
-};
 
 // Asking the runtime for the driver's function spares linking the driver.
 PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
@@ -101,6 +81,31 @@ ak_status encode(CUtensorMap &map, const char *name, const Boxes &boxes, ak_erro
                   : AK_OK;
 }
 
+ak_plan plan(const ak_device &device, const ak_attention &p) {
+    const Kernel &kernel = *choose(p);
+    return {kernel.name,
+            needs_counter(device, p, Tiling::of(p, kernel.rows, device.cache_bytes)) ? int64_t{sizeof(uint32_t)} : 0};
+}
+
+ak_status run(const ak_call &call, const Job &whole) {
+    const ak_attention &p = whole.problem;
+    const Kernel &kernel = *choose(p);
+    ForwardJob job = {whole};
+    job.tiling = Tiling::of(p, kernel.rows, call.device->cache_bytes);
+    job.piece = piece_rows(p, kernel.keys);
+    job.alters_all_scores = alters_all_scores(p);
+    AK_TRY(check_items(job.tiling.items, call.error));
+    AK_TRY(encode(job.q, "q", query_boxes(p, job.tiling), call.error));
+    AK_TRY(encode(job.k, "k", cache_boxes(p, p.k, p.head_size, job.piece), call.error));
+    AK_TRY(encode(job.v, "v", cache_boxes(p, p.v, p.value_size, job.piece), call.error));
+    if (needs_counter(*call.device, p, job.tiling)) {
+        job.counter = reinterpret_cast<uint32_t *>(call.workspace);
+        AK_TRY(zero_async(call, job.counter, sizeof *job.counter));
+    }
+    return launch(call, kernel.function,
+                  {ak_min64(job.tiling.items, call.device->processors), kernel.threads, kernel.shared_bytes}, job);
+}
+
 } // namespace
 
 ak_status load_kernels(ak_error *error) {
@@ -109,30 +114,6 @@ ak_status load_kernels(ak_error *error) {
     return AK_OK;
 }
 
-bool serves(const ak_attention &problem) { return choose(problem); }
-
-ak_plan plan_attention(const ak_device &device, const ak_attention &problem) {
-    Launch plan(device, problem);
-    return {plan.kernel->name, plan.workspace_bytes};
-}
-
-ak_status run_attention(const ak_call &call, const ak_attention &p) {
-    Launch plan(*call.device, p);
-    const Kernel &kernel = *plan.kernel;
-    ForwardJob job = {{p, plan.tiling, TileMap::of(p, call.workspace)}};
-    job.piece = piece_rows(p, kernel.keys);
-    job.alters_all_scores = alters_all_scores(p);
-    AK_TRY(job.tiling.check(call.error));
-    AK_TRY(encode(job.q, "q", query_boxes(p, job.tiling), call.error));
-    AK_TRY(encode(job.k, "k", cache_boxes(p, p.k, p.head_size, job.piece), call.error));
-    AK_TRY(encode(job.v, "v", cache_boxes(p, p.v, p.value_size, job.piece), call.error));
-    if (plan.counter_offset >= 0) {
-        job.counter = reinterpret_cast<uint32_t *>(call.workspace + plan.counter_offset);
-        AK_TRY(zero_async(call, job.counter, sizeof *job.counter));
-    }
-    AK_TRY(fill_tile_map(call, p, job.map));
-    unsigned blocks = static_cast<unsigned>(ak_min64(job.tiling.items, call.device->processors));
-    return launch(call, kernel.function, blocks, kernel.threads, kernel.shared_bytes, &job);
-}
+const Prefill kPrefill = {[](const ak_attention &p) { return choose(p) != nullptr; }, plan, run};
 
 } // namespace ak::sm90

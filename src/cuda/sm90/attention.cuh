@@ -1,13 +1,13 @@
 // The host side of the Hopper kernels.
 #pragma once
 
-#include "cuda/platform.cuh"
+#include "cuda/vendor.cuh"
+
+#include "gpu/operations.cuh"
 
 namespace ak::sm90 {
 
 ak_status load_kernels(ak_error *error);
-bool serves(const ak_attention &problem);
-ak_plan plan_attention(const ak_device &device, const ak_attention &problem);
-ak_status run_attention(const ak_call &call, const ak_attention &problem);
+extern const Prefill kPrefill;
 
 } // namespace ak::sm90

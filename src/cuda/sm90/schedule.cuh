@@ -33,7 +33,7 @@ template <int kKeys, bool kMapped, typename Emit> DEVICE void walk_steps(const J
     Step step = {};
     for (uint32_t round = 0, item; (item = next_item(counter, round)) < static_cast<uint32_t>(job.tiling.items);
          round++) {
-        if (!job.tiling.locate(job.problem, item, step.work)) continue;
+        if (!job.locate(item, step.work)) continue;
         Walk<kKeys, kMapped> walk(job, step.work);
         bool more = walk.advance(job, step.work);
         step.reach = more ? walk.reach : ak_range{};

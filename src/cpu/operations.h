@@ -1,6 +1,9 @@
+// The drivers that fill the CPU's table.
 #pragma once
 
 #include "core/backend.h"
 
 ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *problem);
 ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem);
+ak_status ak_cpu_merge(const ak_call *call, const ak_merge *problem);
+ak_status ak_cpu_write_cache(const ak_call *call, const ak_cache_write *problem);

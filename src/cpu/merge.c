@@ -1,0 +1,31 @@
+#include "cpu/kernels.h"
+#include "cpu/operations.h"
+#include "cpu/threads.h"
+
+typedef struct job {
+    const ak_merge *problem;
+    const ak_row_kernels *rows;
+} job;
+
+static void merge_rows(const void *opaque, int64_t first, int64_t end) {
+    const job *j = opaque;
+    const ak_merge *p = j->problem;
+    for (int64_t n = first; n < end; n++) {
+        ak_place at = ak_place_of(n, p->tokens, p->heads);
+        ak_mass mass = ak_mass_of_parts(p, at);
+        float sums[AK_MAX_HEAD_SIZE] = {0};
+        for (int part = 0; part < p->count; part++) {
+            float share = ak_share(ak_lse_of_part(p, part, at), mass.max);
+            if (share != 0) j->rows->add(sums, share, p->outs[part].type, ak_row_at(&p->outs[part], at), p->value_size);
+        }
+        j->rows->write(p->out.type, ak_row_at(&p->out, at), sums, p->value_size, mass.sum == 0 ? 0 : 1 / mass.sum);
+        if (p->lse.data) *(float *)ak_row_at(&p->lse, at) = mass.max + logf(mass.sum);
+    }
+}
+
+ak_status ak_cpu_merge(const ak_call *call, const ak_merge *p) {
+    job j = {p, &((const ak_cpu_isa *)call->device->state)->rows};
+    ak_run_ranges(call->device->processors, (int64_t)p->batch * p->tokens * p->heads, 4 * p->count * p->value_size,
+                  merge_rows, &j);
+    return AK_OK;
+}

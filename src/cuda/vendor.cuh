@@ -1,0 +1,5 @@
+// All that NVIDIA supplies to the kernels of gpu/.
+#pragma once
+
+#include "cuda/byte_tile.cuh"
+#include "cuda/launch.cuh"

@@ -1,0 +1,73 @@
+#include AK_VENDOR_HEADER
+
+#include "gpu/forward.cuh"
+#include "gpu/operations.cuh"
+
+namespace ak {
+namespace {
+
+#define PLAIN(T, width, strips) forward_kernel<T, width, strips, false>(AK_VENDOR "-shared-" #T "-d" #width)
+#define GENERAL(T, width) forward_kernel<T, width, 1, true>(AK_VENDOR "-shared-" #T "-d" #width "-general")
+using f32 = float;
+
+// From the narrowest up, the plain kernel of each width first.
+const ForwardKernel kKernels[] = {
+    PLAIN(f16, 64, 2),   GENERAL(f16, 64),   PLAIN(f16, 128, 2), GENERAL(f16, 128),   PLAIN(f16, 256, 1),
+    GENERAL(f16, 256),   PLAIN(bf16, 64, 2), GENERAL(bf16, 64),  PLAIN(bf16, 128, 2), GENERAL(bf16, 128),
+    PLAIN(bf16, 256, 1), GENERAL(bf16, 256), GENERAL(f32, 64),   GENERAL(f32, 128),
+};
+
+bool runs_on(const ak_device &device, const ForwardKernel &kernel) {
+    return kernel.shared_bytes <= device.shared_bytes && has_matrix_tile(device, kernel.type);
+}
+
+int32_t operand_type(const ak_device &device, const ak_attention &p) {
+    return has_matrix_tile(device, p.compute_type) ? p.compute_type : AK_F32;
+}
+
+ForwardJob job_for(const ak_device &device, const Job &job) {
+    const ak_attention &p = job.problem;
+    auto direct = [&](const ak_rows &rows, int size) {
+        return rows.type == operand_type(device, p) && is_aligned(rows, size);
+    };
+    return {job, direct(p.q, p.head_size), direct(p.k, p.head_size), direct(p.v, p.value_size),
+            is_aligned(p.out, p.value_size)};
+}
+
+// The first kernel that is wide enough, or else the widest general one.
+const ForwardKernel &choose(const ak_device &device, const ForwardJob &job) {
+    const ak_attention &p = job.problem;
+    bool plain = !needs_general_rules(p) && !p.page_table.data && job.direct_k && job.direct_v && job.aligned_out;
+    const ForwardKernel *widest = nullptr;
+    for (const ForwardKernel &kernel : kKernels) {
+        if (kernel.type != operand_type(device, p) || !runs_on(device, kernel) || !(plain || kernel.general)) continue;
+        if (kernel.width >= ak_max(p.head_size, p.value_size)) return kernel;
+        if (kernel.general) widest = &kernel;
+    }
+    return *widest;
+}
+
+ak_plan plan(const ak_device &device, const ak_attention &problem) {
+    return {choose(device, job_for(device, {problem})).name};
+}
+
+ak_status run(const ak_call &call, const Job &whole) {
+    ForwardJob job = job_for(*call.device, whole);
+    const ForwardKernel &kernel = choose(*call.device, job);
+    job.tiling = Tiling::of(job.problem, kernel.rows, call.device->cache_bytes);
+    AK_TRY(check_items(job.tiling.items, call.error));
+    int columns = static_cast<int>(ak_ceil_div(job.problem.value_size, kernel.width));
+    return launch(call, kernel.function, {job.tiling.items, kernel.threads, kernel.shared_bytes, columns}, job);
+}
+
+} // namespace
+
+ak_status load_forward_kernels(const ak_device &device, ak_error *error) {
+    for (const ForwardKernel &kernel : kKernels)
+        if (runs_on(device, kernel)) AK_TRY(allow_shared_bytes(error, kernel.function, kernel.shared_bytes));
+    return AK_OK;
+}
+
+const Prefill kSharedPrefill = {[](const ak_attention &) { return true; }, plan, run};
+
+} // namespace ak

@@ -1,0 +1,33 @@
+// How a kernel is launched, and where its scratch lies.
+#pragma once
+
+#include "core/backend.h"
+
+namespace ak {
+
+struct Grid {
+    int64_t blocks;
+    int threads, shared_bytes = 0;
+    int columns = 1;       // blockIdx.y
+    bool overlaps = false; // it may start before the previous kernel ends, and calls await_previous_kernel()
+};
+
+constexpr int64_t kMostItems = INT32_MAX / 2;
+
+inline ak_status check_items(int64_t items, ak_error *error) {
+    if (items <= kMostItems) return AK_OK;
+    return AK_FAIL(error, AK_UNSUPPORTED, "the call has %lld tiles of rows; a GPU takes fewer than 2^30",
+                   static_cast<long long>(items));
+}
+
+// Hands out the parts of a workspace. Without memory it only adds up their sizes.
+struct Workspace {
+    char *memory;
+    int64_t bytes = 0;
+
+    char *take(int64_t count) {
+        return reinterpret_cast<char *>(reinterpret_cast<uintptr_t>(memory) + ak_reserve(&bytes, count));
+    }
+};
+
+} // namespace ak

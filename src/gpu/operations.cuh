@@ -1,0 +1,27 @@
+// The host side of the shared kernels, from which a vendor fills its table.
+#pragma once
+
+#include "gpu/walk.cuh"
+
+namespace ak {
+
+// A family of kernels for many query rows. `run` is given a job without its tiling.
+struct Prefill {
+    bool (*serves)(const ak_attention &problem);
+    ak_plan (*plan)(const ak_device &device, const ak_attention &problem);
+    ak_status (*run)(const ak_call &call, const Job &job);
+};
+
+extern const Prefill kSharedPrefill;
+
+ak_status load_forward_kernels(const ak_device &device, ak_error *error);
+ak_status load_decode_kernels(const ak_device &device, ak_error *error);
+
+// `fastest` is the vendor's own family, or NULL.
+ak_plan plan_attention(const ak_device &device, const ak_attention &problem, const Prefill *fastest);
+ak_status run_attention(const ak_call &call, const ak_attention &problem, const Prefill *fastest);
+
+ak_status run_merge(const ak_call &call, const ak_merge &problem);
+ak_status run_cache_write(const ak_call &call, const ak_cache_write &problem);
+
+} // namespace ak

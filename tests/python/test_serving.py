@@ -1,0 +1,66 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from checks import assert_close, exact, random_qkv
+
+import attnkit
+
+ROW_BYTES = {"f16": 256, "bf16": 256, "fp8_e4m3": 128, "q8_0": 136, "q4_0": 72}
+
+
+@pytest.mark.parametrize("cache_type", ROW_BYTES)
+def test_the_manual_gives_the_error_of_each_cache_type(device, cache_type):
+    q, k, v = (torch.randn(8, n, heads, 128).to(device) for n, heads in ((1, 32), (2048, 8), (2048, 8)))
+    dtype = {"f16": torch.float16, "bf16": torch.bfloat16}.get(cache_type, torch.uint8)
+    caches = torch.empty(2, 8, 2048, 8, ROW_BYTES[cache_type], dtype=torch.uint8, device=device).view(dtype)
+    types = {"k_type": cache_type, "v_type": cache_type}
+    attnkit.write_cache(k, v, *caches, torch.arange(8 * 2048, dtype=torch.int32, device=device).view(8, -1), **types)
+    expected = exact(q, k, v)
+    error = (attnkit.flash_attention(q, *caches, **types) - expected).norm() / expected.norm()
+    manual = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    stated = re.search(rf"^\| {cache_type} \|.* ([\d.]+)% \|$", manual, re.M)
+    assert 100 * error.item() == pytest.approx(float(stated[1]), rel=0.05)
+
+
+@pytest.mark.parametrize("parts", [1, 2, 70])
+def test_merged_shards_give_the_whole(device, parts):
+    q, k, v = random_qkv(device)
+    shards = zip(k.chunk(parts, 1), v.chunk(parts, 1), strict=True)
+    outs, lses = zip(*(attnkit.flash_attention(q, *shard, return_lse=True) for shard in shards), strict=True)
+    out, lse = attnkit.merge_attention(outs, lses)
+    assert_close(out, exact(q, k, v))
+    assert_close(lse, attnkit.flash_attention(q, k, v, return_lse=True)[1])
+    assert torch.equal(attnkit.merge_attention(torch.stack(outs), torch.stack(lses))[0], out)
+
+
+def test_bad_parts_name_the_cause():
+    with pytest.raises(attnkit.Error, match="outs has 0 parts"):
+        attnkit.merge_attention([], [])
+    with pytest.raises(attnkit.Error, match=r"lses\[0\] has shape"):
+        attnkit.merge_attention([torch.ones(1, 2, 3, 4)], [torch.ones(1, 3, 2)])
+
+
+def test_a_tree_of_speculative_tokens(device):
+    q, k, v = random_qkv(device, torch.float16, 900)
+    mask = torch.ones(1, 1, 4, 900, dtype=torch.bool, device=device)
+    mask[..., -4:] = torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]])
+    assert "decode" in attnkit.attention_kernel(q[:, :4], k, v, mask=mask)
+    assert_close(attnkit.flash_attention(q[:, :4], k, v, mask=mask), exact(q[:, :4], k, v, attn_mask=mask), 2e-3)
+
+
+def test_a_graph_replays_a_changing_batch(gpu):
+    q = torch.randn(300, 8, 64, device=gpu).half()
+    k, v = torch.randn(2, 600, 16, 2, 64, device=gpu).half()
+    starts, lengths, table = (torch.zeros(shape, device=gpu, dtype=torch.int32) for shape in (4, 3, (3, 200)))
+    options = {"cu_seqlens_q": starts, "kv_lengths": lengths, "page_table": table}
+    attnkit.flash_attention(q, k, v, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attnkit.flash_attention(q, k, v, **options)
+    for ends, counts in (([1, 2, 3], [16, 3200, 700]), ([250, 251, 253], [300, 1, 2999]), ([1, 101, 300], [3000] * 3)):
+        starts[1:], lengths[:], table[:] = torch.tensor(ends), torch.tensor(counts), torch.randperm(600).view(3, -1)
+        graph.replay()
+        for b, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+            keys, values = (x[table[b].long()].flatten(0, 1)[None, : counts[b]] for x in (k, v))
+            assert_close(out[None, start:end], exact(q[None, start:end], keys, values), 2e-3)

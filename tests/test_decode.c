@@ -1,0 +1,187 @@
+// Known answers for decode over paged caches and split keys.
+#include "ramp.h"
+
+static ak_attention_args paged_ramp(ak_type type, int rows, int length, int page_size, unsigned features, int window) {
+    return ramp_of((scenario){"", 1, rows, length + 3, 1, .features = features | KV_LENGTHS, .type = type,
+                              .window_left = window, .page_size = page_size, .kv_lengths = &length});
+}
+
+// The harness leaves NaN in every slot that is not in use.
+static void nan_in_unused_slots(void **state) {
+    EACH_TYPE_AND_HEIGHT (type, rows)
+        for (int page_size = 0; page_size <= 4; page_size += 4) {
+            ak_attention_args a = paged_ramp(type, rows, 13, page_size, 0, 0);
+            expect_all_rows(&a, 6);
+            arena_free(&memory);
+        }
+}
+
+static void freed_pages(void **state) {
+    EACH_FLOAT (type) {
+        ak_attention_args a = paged_ramp(type, 1, 64, 16, 0, 0);
+        int32_t *table = a.page_table.data, spare = 0 + 1 + 2 + 3 + 4 - table[0] - table[1] - table[2] - table[3];
+        table[0] = table[1] = table[2] = spare;
+        a.window_left = 7;
+        a.has_window_right = 1;
+        expect_all_rows(&a, 59.5);
+    }
+}
+
+static void large_page_ids(void **state) {
+    EACH_TYPE_AND_HEIGHT (type, rows) {
+        ak_attention_args a = ramp(type, rows, 1);
+        int64_t page_bytes = bytes_of(type, 65536); // so the last page lies 2^32 values on
+        a.k = ak_dense_tensor(arena_pieces(&memory, 2, 65536 * page_bytes, 1024), type, SHAPE(65537, 1, 1, CHANNELS));
+        a.k.stride[0] = page_bytes;
+        a.v = a.k;
+        set_row(&a.v, address_of(&a.v, 0, 0, 0, 0), 3);
+        set_row(&a.v, address_of(&a.v, 65536, 0, 0, 0), 7);
+        a.page_table = tensor_of(AK_I32, SHAPE(1, 1), VALUES(65536));
+        a.kv_lengths = tensor_of(AK_I32, SHAPE(1), VALUES(1));
+        expect_all_rows(&a, 7);
+        arena_free(&memory);
+    }
+}
+
+static ak_context *context_with(int threads) {
+    ak_context *made;
+    must(ak_context_create(&(ak_context_args){.struct_size = sizeof(ak_context_args), .threads = threads}, &made));
+    return made;
+}
+
+static void attend_with(int threads, const ak_attention_args *a) {
+    ak_context *own = context_with(threads);
+    memory.context = own;
+    attend(a);
+    memory.context = context;
+    ak_context_destroy(own);
+}
+
+// A mask hides the keys, so that every split still exists.
+static void a_sink_counts_once(void **state) {
+    EACH_FLOAT (type)
+        for (int threads = 1; threads <= 8; threads *= 2) {
+            ak_attention_args a = ramp(type, 1, 1024 * threads);
+            set_values(&a, 1, 0, 0);
+            a.sinks = tensor_of(AK_F32, SHAPE(1), VALUES(log(4)));
+            a.kv_valid = arena_tensor(&memory, AK_BOOL, SHAPE(1, 1024 * threads));
+            memset(a.kv_valid.data, 0, (size_t)(1024 * threads - 4));
+            attend_with(threads, &a);
+            expect_out(&a, 0, 0, 0, 0.5);
+            arena_free(&memory);
+        }
+}
+
+static void partial_results_keep_their_precision(void **state) {
+    ak_attention_args a = ramp(AK_BF16, 1, 8192);
+    for (int j = 0; j < 8192; j++) set_row(&a.v, address_of(&a.v, 0, j, 0, 0), j < 4096 ? 256 + j % 2 * 2 : -256);
+    expect_all_rows(&a, 0.5);
+}
+
+static void a_huge_bias_does_not_swallow_the_sums(void **state) {
+    EACH_FLOAT (type) {
+        ak_attention_args a = ramp(type, 1, 4200); // the last split is shorter
+        set_values(&a, 0, 1.0 / 8, 0);
+        a.bias = tensor_of(AK_F32, SHAPE(1, 1, 1, 1), VALUES(-1e30));
+        expect_all_rows(&a, 4199 / 16.0);
+    }
+}
+
+// The first sequence of a call, alone and in unpaged copies of its keys.
+static ak_attention_args first_alone(const ak_attention_args *all) {
+    sequence s = sequence_at(all, 0);
+    ak_attention_args a =
+        make_call(&memory,
+                  (scenario){"", 1, s.q_length, s.kv_length, 8, 2, 64, .features = CAUSAL | INVARIANT | F32_OUT,
+                             .type = (ak_type)all->q.type, .k_type = (ak_type)all->k.type},
+                  1);
+    memcpy(a.q.data, all->q.data, (size_t)(s.q_length * a.q.stride[1]));
+    for (int j = 0; j < s.kv_length; j++) {
+        memcpy(address_of(&a.k, 0, j, 0, 0), key_row(all, &all->k, s, j, 0), (size_t)a.k.stride[1]);
+        memcpy(address_of(&a.v, 0, j, 0, 0), key_row(all, &all->v, s, j, 0), (size_t)a.v.stride[1]);
+    }
+    return a;
+}
+
+static void batch_mates_change_no_bit(void **state) {
+    const int threads[] = {1, 2, 7}, page_sizes[] = {16, 3, 256}, own_lengths[] = {1, 3, 9, 150};
+    int q_lengths[64], kv_lengths[64];
+    for (int b = 0; b < 64; b++) q_lengths[b] = b % 9 ? 1 : b + 2, kv_lengths[b] = b ? 100 + 9 * b : 8192;
+    EACH_FLOAT (type)
+        for (size_t n = 0; n < COUNT(own_lengths); n++) {
+            q_lengths[0] = own_lengths[n];
+            scenario s = {"",
+                          64,
+                          150,
+                          8192,
+                          8,
+                          2,
+                          64,
+                          .features = CAUSAL | INVARIANT | F32_OUT | PACKED_Q,
+                          .type = type,
+                          .k_type = (n + type) % 3 ? type : AK_Q8_0,
+                          .page_size = page_sizes[n % 3],
+                          .q_lengths = q_lengths,
+                          .kv_lengths = kv_lengths};
+            ak_attention_args all = make_call(&memory, s, 1), alone = first_alone(&all);
+            attend_with(threads[(n + type) % 3], &all);
+            attend_with(threads[(n + type + 1) % 3], &alone);
+            assert_memory_equal(all.out.data, alone.out.data, (size_t)(q_lengths[0] * all.out.stride[0]));
+            assert_true(worst_error(&memory, &alone) <= 1);
+            arena_free(&memory);
+        }
+}
+
+static void dispatch_picks_the_decode_kernel(void **state) {
+    EACH_FLOAT (type)
+        for (ak_type cache = AK_F16; cache <= AK_Q4_0; cache++) {
+            ak_attention_args a = make_call(
+                &memory, (scenario){"", 2, 1, 300, 8, 2, 128, .type = type, .k_type = cache, .page_size = 16}, 1);
+            assert_non_null(strstr(kernel_for(&a), "decode"));
+            arena_free(&memory);
+        }
+}
+
+static void every_fp8_code_comes_through(void **state) {
+    EACH_TYPE_AND_HEIGHT (type, rows) {
+        ak_attention_args a =
+            make_call(&memory, (scenario){"", 1, rows, 1, 4, 4, 64, .type = type, .k_type = AK_FP8_E4M3}, 1);
+        for (int code = 0; code < 256; code++) ((unsigned char *)a.v.data)[code] = (unsigned char)code;
+        attend(&a);
+        double stored[256], got[256];
+        decode_row(AK_FP8_E4M3, a.v.data, 256, stored);
+        decode_row(type, a.out.data, 256, got);
+        for (int code = 0; code < 256; code++)
+            if (isnan(stored[code]))
+                assert_true(isnan(got[code]));
+            else
+                expect_near(got[code], stored[code], type);
+    }
+}
+
+// Products with a cache of bytes may be taken in f16, whose range bf16 queries need not respect.
+static void queries_beyond_f16(void **state) {
+    for (int power = -40; power <= 40; power += 80) {
+        scenario s = {"", 1, 1, 300, 4, 1, 64, .type = AK_BF16, .k_type = AK_Q8_0, .scale = ldexpf(0.125f, -power)};
+        ak_attention_args a = make_call(&memory, s, 1);
+        for (int i = 0; i < 4 * 64; i++) ((uint16_t *)a.q.data)[i] += (uint16_t)(power * 128);
+        attend(&a);
+        assert_true(worst_error(&memory, &a) <= 1);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(nan_in_unused_slots),
+        TEST(freed_pages),
+        TEST(large_page_ids),
+        TEST(a_sink_counts_once),
+        TEST(partial_results_keep_their_precision),
+        TEST(a_huge_bias_does_not_swallow_the_sums),
+        TEST(batch_mates_change_no_bit),
+        TEST(dispatch_picks_the_decode_kernel),
+        TEST(every_fp8_code_comes_through),
+        TEST(queries_beyond_f16),
+    };
+    return RUN_TESTS(tests);
+}
