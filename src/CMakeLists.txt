@@ -15,9 +15,9 @@ message(STATUS "attnkit: CPU kernels for ${isa_names}")
 install(TARGETS attnkit)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ TYPE INCLUDE)
 
-set(ATTNKIT_GPU_SOURCES attention.cu cache.cu decode.cu forward.cu merge.cu stage.cu tile_map.cu)
-list(TRANSFORM ATTNKIT_GPU_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/)
-
 if(ATTNKIT_HAS_CUDA)
   add_subdirectory(cuda)
+endif()
+if(ATTNKIT_HAS_HIP)
+  add_subdirectory(hip)
 endif()

@@ -37,6 +37,8 @@ int empty_memory(void **state) {
 
 bool on_gpu(void) { return ak_context_backend(context) != AK_BACKEND_CPU; }
 
+bool is_emulated(void) { return getenv("EMULATED_GPU"); }
+
 const char *kernel_for(const ak_attention_args *args) {
     const char *kernel;
     ak_attention_args twin = on_device(&memory, *args);

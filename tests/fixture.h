@@ -27,6 +27,7 @@ int empty_memory(void **state);
 #define RUN_TESTS(tests) (open_test_context(), cmocka_run_group_tests(tests, NULL, close_test_context))
 
 bool on_gpu(void);
+bool is_emulated(void);
 const char *kernel_for(const ak_attention_args *args);
 void expect_message(ak_status got, ak_status expected, const char *words);
 // Makes the call and fails the test unless it succeeds.

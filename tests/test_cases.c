@@ -79,6 +79,7 @@ static const scenario cases[] = {
 static void matches_float64(void **state) {
     scenario s = *(const scenario *)*state;
     EACH_FLOAT (type) {
+        if (is_emulated() && ((const scenario *)*state - cases + type) % 3) continue; // each case in one type
         s.type = type;
         check_scenario(s, (uint64_t)((const scenario *)*state - cases) * 3 + type);
     }
@@ -109,7 +110,9 @@ static void what_models_use_stays_on_the_hopper_kernel(void **state) {
     }
 }
 
-int main(void) {
+// An argument picks cases by name, with * and ? as wildcards.
+int main(int argc, char **argv) {
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     struct CMUnitTest tests[COUNT(cases) + 1] = {[COUNT(cases)] = TEST(what_models_use_stays_on_the_hopper_kernel)};
     for (size_t i = 0; i < COUNT(cases); i++)
         tests[i] = (struct CMUnitTest){cases[i].name, matches_float64, NULL, empty_memory, (void *)&cases[i]};

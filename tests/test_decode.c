@@ -109,6 +109,7 @@ static void batch_mates_change_no_bit(void **state) {
     for (int b = 0; b < 64; b++) q_lengths[b] = b % 9 ? 1 : b + 2, kv_lengths[b] = b ? 100 + 9 * b : 8192;
     EACH_FLOAT (type)
         for (size_t n = 0; n < COUNT(own_lengths); n++) {
+            if (is_emulated() && (n + type) % 3) continue;
             q_lengths[0] = own_lengths[n];
             scenario s = {"",
                           64,

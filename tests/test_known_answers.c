@@ -137,6 +137,7 @@ static void offsets_beyond_32_bits(void **state) {
 }
 
 static void more_blocks_than_a_grid_axis(void **state) {
+    if (is_emulated()) skip();
     EACH_FLOAT (type) {
         check_scenario((scenario){"batch", 65537, 1, 1, 1, 1, CHANNELS, .type = type}, 1);
         check_scenario((scenario){"heads", 1, 1, 1, 65537, 65537, CHANNELS, .type = type}, 1);

@@ -54,7 +54,8 @@ typedef struct ak_backend_table {
     ak_status (*write_cache)(const ak_call *call, const ak_cache_write *problem);
 } ak_backend_table;
 
-// The one symbol that a GPU module exports.
+// The one symbol that a GPU module exports. It gives a table for each family of devices, and then NULL.
+typedef const ak_backend_table *ak_module_function(int family);
 #define AK_MODULE_SYMBOL "ak_module_table"
 
 // Lays out a workspace: returns the offset of a new part and moves the end past it.

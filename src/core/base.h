@@ -10,6 +10,8 @@
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define AK_INLINE static __host__ __device__ __forceinline__
+#elif defined(__cplusplus)
+#define AK_INLINE static inline
 #else
 #define AK_INLINE static inline __attribute__((always_inline))
 #endif

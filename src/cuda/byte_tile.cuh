@@ -4,28 +4,25 @@
 
 #include "cuda/tile.cuh"
 
+#define AK_HAS_BYTE_TILE 1
+
 namespace ak {
 
-constexpr bool kHasByteTile = true;
-
-// Where the left operand holds a channel, for products with keys of bytes.
-DEVICE int query_column(int channel) { return (channel & ~14) | (channel & 2) << 2 | (channel & 12) >> 1; }
-
-// The rows that a lane reads are these and 8 after them, and for values also the next ones.
-DEVICE int key_row() { return lane_id() / 4; }
-DEVICE int value_row() { return lane_id() % 4 * 2; }
-
-// A panel is 16 keys by 64 channels. Quantised rows start some words into their place: a lane gives these shifts.
+// A panel is 16 keys by 64 channels. Quantised row r starts shift(r) bytes into its place, as does row r + 8.
 template <int32_t kFormat, int kStride> struct ByteTile {
     using Operand = f16;
     static constexpr int kBlockBytes = kFormat == AK_Q8_0 ? AK_Q8_0_BYTES : kFormat == AK_Q4_0 ? AK_Q4_0_BYTES : 32;
     static constexpr int kPanelBytes = 2 * kBlockBytes;
 
+    // Where the left operand holds a channel, for products with these keys.
+    static DEVICE int query_column(int channel) { return (channel & ~14) | (channel & 2) << 2 | (channel & 12) >> 1; }
+
     // Channels 16 n onwards.
-    static DEVICE Fragment keys(const char *panel, int shift, int n) {
+    template <typename Shift> static DEVICE Fragment keys(const char *panel, Shift shift, int n) {
+        int r = lane_id() / 4;
         Fragment f;
         unrolled_for (int half = 0; half < 2; half++) {
-            const char *row = panel + key_row() * kStride + (kScaleBytes ? shift : 0) + 8 * half * kStride;
+            const char *row = panel + r * kStride + (kScaleBytes ? shift(r) : 0) + 8 * half * kStride;
             uint32_t low, high, codes;
             load(row + lane_id() % 4 * 4, n / 2, kFormat == AK_Q4_0 ? 0 : n % 2 * 16, low, high);
             codes = is_word(n / 2) ? low : __byte_perm(low, high, 0x5410);
@@ -36,11 +33,12 @@ template <int32_t kFormat, int kStride> struct ByteTile {
     }
 
     // The channels that `channel` gives for n.
-    static DEVICE Fragment values(const char *panel, int shift, int next_shift, int n) {
+    template <typename Shift> static DEVICE Fragment values(const char *panel, Shift shift, int n) {
+        int r = lane_id() % 4 * 2;
         Fragment f;
         unrolled_for (int half = 0; half < 2; half++) {
-            const char *row = panel + value_row() * kStride + 8 * half * kStride;
-            const char *rows[] = {row + (kScaleBytes ? shift : 0), row + kStride + (kScaleBytes ? next_shift : 0)};
+            const char *row = panel + r * kStride + 8 * half * kStride;
+            const char *rows[] = {row + (kScaleBytes ? shift(r) : 0), row + kStride + (kScaleBytes ? shift(r + 1) : 0)};
             int within = (kFormat == AK_Q4_0 ? lane_id() / 4 % 4 : lane_id() / 4) * 4;
             uint32_t low[2], high[2];
             unrolled_for (int key = 0; key < 2; key++) load(rows[key] + within, n / 2, 0, low[key], high[key]);
@@ -85,13 +83,6 @@ template <int32_t kFormat, int kStride> struct ByteTile {
             first = multiply_pairs(subtract_pairs(__byte_perm(raised, 0x64646464, 0x4140), zero), scales);
             second = multiply_pairs(subtract_pairs(__byte_perm(raised, 0x64646464, 0x4342), zero), scales);
         }
-    }
-
-    static DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
-        return bit_cast<uint32_t>(__hsub2(bit_cast<__half2>(a), bit_cast<__half2>(b)));
-    }
-    static DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-        return bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(a), bit_cast<__half2>(b)));
     }
 
     static DEVICE uint32_t widen_fp8(uint32_t two) {

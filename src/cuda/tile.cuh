@@ -1,7 +1,7 @@
 // NVIDIA's matrix tile: 16 x 16 products by mma.sync. docs/architecture.md has the contract that gpu/ relies on.
 #pragma once
 
-#include "cuda/platform.cuh"
+#include "cuda/instructions.cuh"
 
 namespace ak {
 
@@ -52,31 +52,18 @@ struct Fragment {
     uint32_t pairs[4];
 };
 
-DEVICE Fragment load_matrices(uint32_t address) {
-    Fragment f;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
-                 : "r"(address)
-                 : "memory");
-    return f;
-}
-
-DEVICE Fragment load_matrices_transposed(uint32_t address) {
-    Fragment f;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
-                 : "r"(address)
-                 : "memory");
-    return f;
-}
-
 // Operands come from shared memory, as the corner of a row-major matrix and its row stride in values.
 template <typename T> struct Tile {
     static constexpr bool kCompiled = kType<T> == AK_F16 || !AK_BEFORE_SM80;
     static constexpr int kUnroll = 16;
 
     static DEVICE Fragment load_left(const T *corner, int stride) {
-        return load_matrices(shared_address(corner + lane_id() % 16 * stride + lane_id() / 16 * 8));
+        return load<false>(corner + lane_id() % 16 * stride + lane_id() / 16 * 8);
+    }
+
+    // Stored as [depth][row].
+    static DEVICE Fragment load_left_transposed(const T *corner, int stride) {
+        return load<true>(by_quarters(corner, stride));
     }
 
     static DEVICE Fragment as_left(const Block &x) {
@@ -86,40 +73,28 @@ template <typename T> struct Tile {
     }
 
     // Stored as [column][depth], as K is.
-    static DEVICE Fragment load_keys(const T *corner, int stride) {
-        int lane = lane_id();
-        return load_matrices(shared_address(corner + (lane % 8 + lane / 16 * 8) * stride + lane / 8 % 2 * 8));
-    }
+    static DEVICE Fragment load_keys(const T *corner, int stride) { return load<false>(by_quarters(corner, stride)); }
 
     // Stored as [depth][column], as V is.
     static DEVICE Fragment load_values(const T *corner, int stride) {
-        return load_matrices_transposed(shared_address(corner + lane_id() % 16 * stride + lane_id() / 16 * 8));
+        return load<true>(corner + lane_id() % 16 * stride + lane_id() / 16 * 8);
     }
 
     static DEVICE void multiply_add(Block &sums, const Fragment &left, const Fragment &right) {
-        multiply_half(sums.values, left.pairs, right.pairs);
-        multiply_half(sums.values + 4, left.pairs, right.pairs + 2);
+        mma<T>(sums.values, left.pairs, right.pairs);
+        mma<T>(sums.values + 4, left.pairs, right.pairs + 2);
     }
 
   private:
-    static DEVICE void multiply_half(float *d, const uint32_t *a, const uint32_t *b) {
-#if AK_BEFORE_SM80
-        unrolled_for (int half = 0; half < 2; half++)
-            asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-                : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
-#else
-#define AK_MMA(type)                                                                                                   \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                                 \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                              \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                               \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-        if constexpr (kType<T> == AK_F16)
-            AK_MMA("f16");
-        else
-            AK_MMA("bf16");
-#undef AK_MMA
-#endif
+    static DEVICE const T *by_quarters(const T *corner, int stride) {
+        int lane = lane_id();
+        return corner + (lane % 8 + lane / 16 * 8) * stride + lane / 8 % 2 * 8;
+    }
+
+    template <bool kTransposed> static DEVICE Fragment load(const T *row) {
+        Fragment f;
+        kTransposed ? load_matrices_transposed(f.pairs, row) : load_matrices(f.pairs, row);
+        return f;
     }
 };
 

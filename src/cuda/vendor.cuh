@@ -3,3 +3,4 @@
 
 #include "cuda/byte_tile.cuh"
 #include "cuda/launch.cuh"
+#include "gpu/lanes.cuh"

@@ -16,7 +16,7 @@ static ak_status open_backend(ak_backend backend, const ak_context_args *args, a
     *context = (ak_context){.backend = backend, .table = &ak_cpu_table, .checked = args->checked};
     context->device.index = args->device;
     context->device.processors = args->threads;
-    if (backend != AK_BACKEND_CPU) AK_TRY(ak_load_module(backend_names[backend], &context->table));
+    if (backend != AK_BACKEND_CPU) return ak_open_module(backend_names[backend], &context->device, &context->table);
     return context->table->open(&context->device, ak_thread_error());
 }
 

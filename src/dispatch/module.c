@@ -17,15 +17,19 @@ __attribute__((constructor)) static void find_library_folder(void) {
         library_folder[0] = '\0';
 }
 
-ak_status ak_load_module(const char *name, const ak_backend_table **table) {
+ak_status ak_open_module(const char *name, ak_device *device, const ak_backend_table **table) {
     char path[PATH_MAX + 32];
     snprintf(path, sizeof path, "%s/libattnkit_%s.so", library_folder, name);
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    const ak_backend_table *found = module ? dlsym(module, AK_MODULE_SYMBOL) : NULL;
-    if (!found) return AK_REFUSE(AK_UNSUPPORTED, "the %s module did not load: %s", name, dlerror());
-    if (strcmp(found->version, AK_VERSION) != 0 || found->problem_bytes != sizeof(ak_attention))
-        return AK_REFUSE(AK_UNSUPPORTED, "the %s module (%s) is from another build than the library (%s)", name,
-                         found->version, AK_VERSION);
-    *table = found;
-    return AK_OK;
+    ak_module_function *table_of = NULL;
+    if (module) *(void **)&table_of = dlsym(module, AK_MODULE_SYMBOL);
+    if (!table_of) return AK_REFUSE(AK_UNSUPPORTED, "the %s module did not load: %s", name, dlerror());
+    ak_status status = AK_UNSUPPORTED;
+    for (int family = 0; status == AK_UNSUPPORTED && (*table = table_of(family)); family++) {
+        if (strcmp((*table)->version, AK_VERSION) != 0 || (*table)->problem_bytes != sizeof(ak_attention))
+            return AK_REFUSE(AK_UNSUPPORTED, "the %s module (%s) is from another build than the library (%s)", name,
+                             (*table)->version, AK_VERSION);
+        status = (*table)->open(device, ak_thread_error());
+    }
+    return status;
 }

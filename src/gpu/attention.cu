@@ -12,11 +12,11 @@ struct Route {
     TileMap map;
     DecodePlan decode;
     Staging staging = {};
-    const Prefill *prefill = nullptr;
+    Prefill prefill = {};
     ak_plan plan = {};
     char *prefill_workspace = nullptr;
 
-    Route(const ak_device &device, const ak_attention &p, const Prefill *fastest, char *workspace) {
+    Route(const ak_device &device, const ak_attention &p, char *workspace) {
         Workspace room = {workspace};
         map = TileMap::of(p, room);
         decode = DecodePlan::of(device, p, room);
@@ -24,10 +24,11 @@ struct Route {
         if (decode.tokens < p.queries.max_length) {
             // The shared kernel converts its queries as it loads them, which it does only once.
             Workspace trial = room;
-            bool fast = fastest && fastest->serves(Staging::of(device, p, true, trial).staged);
+            prefill = fastest_prefill(device);
+            bool fast = prefill.serves && prefill.serves(Staging::of(device, p, true, trial).staged);
             staging = Staging::of(device, p, fast, room);
-            prefill = fast ? fastest : &kSharedPrefill;
-            plan = prefill->plan(device, staging.staged);
+            if (!fast) prefill = shared_prefill();
+            plan = prefill.plan(device, staging.staged);
             prefill_workspace = room.take(plan.workspace_bytes);
         }
         plan.workspace_bytes = room.bytes;
@@ -36,18 +37,18 @@ struct Route {
 
 } // namespace
 
-ak_plan plan_attention(const ak_device &device, const ak_attention &problem, const Prefill *fastest) {
-    return Route(device, problem, fastest, nullptr).plan;
+ak_plan plan_attention(const ak_device *device, const ak_attention *problem) {
+    return Route(*device, *problem, nullptr).plan;
 }
 
-ak_status run_attention(const ak_call &call, const ak_attention &problem, const Prefill *fastest) {
-    Route route(*call.device, problem, fastest, call.workspace);
+ak_status run_attention(const ak_call &call, const ak_attention &problem) {
+    Route route(*call.device, problem, call.workspace);
     AK_TRY(check_items(route.decode.blocks(), call.error));
     AK_TRY(fill_tile_map(call, problem, route.map));
-    if (route.prefill) {
+    if (route.prefill.run) {
         AK_TRY(route.staging.run(call, problem, route.decode.tokens));
         ak_call own = {call.device, call.stream, route.prefill_workspace, call.error};
-        AK_TRY(route.prefill->run(own, {route.staging.staged, route.map, route.decode.tokens}));
+        AK_TRY(route.prefill.run(own, {route.staging.staged, route.map, route.decode.tokens}));
     }
     return route.decode.tokens ? route.decode.run(call, {problem, route.map}) : AK_OK;
 }

@@ -6,7 +6,7 @@
 namespace ak {
 namespace {
 
-constexpr int kMostTokens = 16, kResidentWarps = 12, kReservedBytes = 1024;
+constexpr int kMostTokens = 16, kRegisters = 65536, kReservedBytes = 1024;
 
 struct Kernel {
     const char *name;
@@ -14,7 +14,6 @@ struct Kernel {
     int32_t type, format, width;
 };
 
-using f32 = float;
 #define DIRECT(T, width) {AK_VENDOR "-decode-" #T "-d" #width, decode<T, kType<T>, width>, kType<T>, kType<T>, width}
 #define BYTES(format, name) {AK_VENDOR "-decode-" name "-d128", decode<f16, format, 128>, AK_F16, format, 128}
 #define ANY(T, width)                                                                                                  \
@@ -23,7 +22,9 @@ using f32 = float;
 
 // The first that suits a call is the fastest.
 const Kernel kKernels[] = {
+#if AK_HAS_BYTE_TILE
     BYTES(AK_FP8_E4M3, "fp8"), BYTES(AK_Q8_0, "q8_0"), BYTES(AK_Q4_0, "q4_0"),
+#endif
 #ifdef QUICK
     DIRECT(bf16, 128),         ANY(f16, 128),          DIRECT(bf16, 576),
 #else
@@ -53,13 +54,13 @@ int32_t operand_type(const ak_device &device, const ak_attention &p) {
 
 Lodging lodging_for(const ak_attention &p, const ak_rows &rows, int size, int32_t operand) {
     int bytes = ak_row_bytes(rows.type, size);
-    bool as_bytes = rows.type >= AK_FP8_E4M3 && operand != AK_F32 && kHasByteTile;
+    bool as_bytes = rows.type >= AK_FP8_E4M3 && operand != AK_F32 && AK_HAS_BYTE_TILE;
     bool copied = (as_bytes || rows.type == operand) && (address_bits(rows) | bytes) % 16 == 0;
     if (as_bytes && ak_is_quantised(rows.type)) {
         // A row's shift must be the same in every slab, and leave its end within one more chunk.
         uint64_t bits = address_bits(rows) | 16, alignment = bits & -bits;
         copied = size % kPanel == 0 && alignment >= ak_max(bytes % 16, 4) &&
-                 (rows.batch | p.page_size.value * rows.token) % 16 == 0;
+                 (rows.batch | (p.batch_invariant ? 1 : p.page_size.value) * rows.token) % 16 == 0;
     }
     return {copied ? rows.type : operand, copied, bytes};
 }
@@ -68,7 +69,7 @@ bool suits(const Kernel &kernel, const DecodeLayout &l, const ak_attention &p, i
     if (kernel.type != type || p.head_size > kernel.width || p.value_size > ak_min(kernel.width, 4 * kSliceWidth))
         return false;
     bool filled = p.head_size == kernel.width && p.value_size == kernel.width;
-    if (kernel.format >= AK_FP8_E4M3 && getenv("ANY")) return false;
+    if (kernel.format != AK_NONE && (TileMap::needed(p) || p.softcap != 0 || p.alibi_slopes.data)) return false;
     return kernel.format == AK_NONE || (l.k.copied && l.v.copied && l.k.type == kernel.format &&
                                         l.v.type == kernel.format && (filled || kernel.format == type));
 }
@@ -84,7 +85,7 @@ int fit(DecodeLayout &l, const ak_device &device, const Kernel &kernel) {
     l.stages_offset = l.exchange_offset + (slices > 1) * kMostDecodeWarps * kLanes * int{sizeof(Block)};
     int results_bytes = l.groups * rows * ak_partial_floats(kernel.width) * int{sizeof(float)};
     for (int blocks = getenv("BLOCKS") ? atoi(getenv("BLOCKS"))
-                                       : (kernel.type == AK_F32 ? 8 : kResidentWarps) / l.warps();
+                                       : ak_max(kRegisters / (decode_registers(kernel.format) * kLanes * l.warps()), 1);
          blocks; blocks--) {
         int room = (device.shared_bytes + kReservedBytes) / blocks - kReservedBytes - l.stages_offset;
         l.stages = ak_min(room / l.stage_bytes, getenv("STAGES") ? atoi(getenv("STAGES")) : kMostStages);

@@ -1,7 +1,5 @@
 // The kernel for a few query tokens. A block streams a piece of one KV head through a ring of stages in shared memory,
 // and the head group's queries are the rows of its products. DecodeLayout says how the warps share a stage.
-//
-// A short call runs each instruction once, fetching it from memory. So what is rare is kept out of line.
 #pragma once
 
 #include "gpu/decode_loader.cuh"
@@ -16,36 +14,27 @@ template <typename T, int kStride> struct WholeTile {
     using Operand = T;
     static constexpr int kPanelBytes = kPanel * sizeof(T);
 
-    static DEVICE auto keys(const char *panel, int, int n) {
+    template <typename Shift> static DEVICE auto keys(const char *panel, Shift, int n) {
         return Tile<T>::load_keys(reinterpret_cast<const T *>(panel) + 16 * n, kStride / sizeof(T));
     }
-    static DEVICE auto values(const char *panel, int, int, int n) {
+    template <typename Shift> static DEVICE auto values(const char *panel, Shift, int n) {
         return Tile<T>::load_values(reinterpret_cast<const T *>(panel) + 16 * n, kStride / sizeof(T));
     }
     static DEVICE int channel(int n, int c) { return 16 * n + Block::first_column() + Block::column_step(c); }
 };
 
-struct Ruled {
-    Block scores[1];
-    Scaling scaling;
-};
-
-template <bool kPrecise>
-__device__ __noinline__ Ruled apply_rules(const Job &job, Work work, int first_row, int cue, Block scores) {
-    Ruled ruled = {{scores}};
-    ruled.scaling = Rules<1>(job, work, first_row, cue & ~1).apply<true, kPrecise>(ruled.scores, cue & 1, [] {});
-    return ruled;
-}
-
-// Products are taken in T, over rows of up to kWidth channels that are held as kFormat; AK_NONE stands for any.
+// Products are taken in T, over rows of up to kWidth channels. A plain kernel has rows of kFormat, and knows lengths
+// and position rules. AK_NONE makes a general one, for any rows and rules.
 template <typename T, int32_t kFormat, int kWidth> class Decode {
   public:
+    static constexpr bool kGeneral = kFormat == AK_NONE;
+
     DEVICE Decode(const DecodeJob &job, const Work &work)
         : job(job), p(job.problem), layout(job.layout), work(work), shared(dynamic_shared()),
-          group(ak_divide(warp_id(), layout.team)), member(ak_remainder(warp_id(), layout.team)),
-          unit(p.scale * ak_head_value(&p.k_scale, work.kv_head, 1)) {}
+          group(ak_divide(warp_id(), layout.team)), member(ak_remainder(warp_id(), layout.team)) {}
 
-    DEVICE void run(Walk<kCell, true> walk, int slot) {
+    DEVICE void run(Walk<kCell, kGeneral> walk, int slot) {
+        load_queries<T, kWidth>(job, work, shared);
         SlabLoader<T, kFormat, kWidth> loader(job, work, member);
         // Lane s remembers the cue of stage s: this warp's first key, and in the low bit whether they are altered.
         int cues = 0, key = 0, filled = 0, fill = 0, use = 0;
@@ -61,7 +50,6 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
                 cues = lane_id() == fill ? (key + 16 * group) | walk.altered : cues;
                 key += ak_min(16 * layout.groups, INT32_MAX - key), filled++, fill = following(fill);
             }
-            if (n == 1 - layout.stages) load_queries<T, kWidth>(job, work, shared);
             close_copy_batch();
             if (n < 0 || n >= filled) continue;
             attend(slab(use), from_lane(cues, use));
@@ -75,7 +63,7 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
 
   private:
     static constexpr int kSlices = slices_for(kWidth), kPanels = kWidth / kPanel, kOwnPanels = kPanels > 1 ? 2 : 1;
-    static constexpr int kResultWidth = kSlices * kOwnPanels * kPanel;
+    static constexpr int kResultWidth = kSlices * kOwnPanels * kPanel, kUnroll = Tile<T>::kUnroll;
 
     const DecodeJob &job;
     const ak_attention &p;
@@ -83,7 +71,7 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
     const Work &work;
     char *shared;
     int group, member;
-    float unit;
+    float unit = p.scale * ak_head_value(&p.k_scale, work.kv_head, 1);
     Block out[4 * kOwnPanels] = {};
     Softmax softmax;
 
@@ -92,6 +80,12 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
     DEVICE int following(int stage) const { return stage + 1 == layout.stages ? 0 : stage + 1; }
     DEVICE char *slab(int stage) const {
         return shared + layout.stages_offset + group * layout.slab_bytes + stage * layout.stage_bytes;
+    }
+
+    // Quantised rows are copied from the multiple of 16 bytes before them, so row r of every slab starts this far in.
+    DEVICE auto shifts(const ak_rows &rows) const {
+        uint32_t first = reinterpret_cast<uintptr_t>(ak_row(&rows, 0, work.sequence.kv.start, work.kv_head));
+        return [first, step = static_cast<uint32_t>(rows.token)](int r) { return (first + r * step) % 16; };
     }
 
     // Calls visit(tile) with the reader of these rows.
@@ -112,14 +106,14 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
             constexpr int kStride = stride_for(kType<T>, kWidth) / sizeof(T);
             const Operand *q = reinterpret_cast<const Operand *>(shared) + first_row() * kStride + slice() * kPanel;
             const char *k = slab + slice() * reader.kPanelBytes;
-#pragma unroll Tile < T> ::kUnroll
+#pragma unroll kUnroll
             for (int panel = 0; panel < kPanels; panel += kSlices)
                 if (is_held(panel + slice(), p.head_size))
-#pragma unroll Tile < T> ::kUnroll
+#pragma unroll kUnroll
                     for (int n = 0; n < 4; n++)
-                        Tile<Operand>::multiply_add(
-                            scores[0], Tile<Operand>::load_left(q + panel * kPanel + 16 * n, kStride),
-                            reader.keys(k + panel * reader.kPanelBytes, shift_of(p.k, work, key_row()), n));
+                        Tile<Operand>::multiply_add(scores[0],
+                                                    Tile<Operand>::load_left(q + panel * kPanel + 16 * n, kStride),
+                                                    reader.keys(k + panel * reader.kPanelBytes, shifts(p.k), n));
         });
         complete(scores);
         weigh(scores, cue);
@@ -131,15 +125,13 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
                 if (is_held(kOwnPanels * slice() + panel, p.value_size))
                     unrolled_for (int n = 0; n < 4; n++)
                         Product::multiply_add(out[4 * panel + n], weights,
-                                              reader.values(v + panel * reader.kPanelBytes,
-                                                            shift_of(p.v, work, value_row()),
-                                                            shift_of(p.v, work, value_row() + 1), n));
+                                              reader.values(v + panel * reader.kPanelBytes, shifts(p.v), n));
         });
     }
 
-    // A kernel for one format is given only rows that fill it, or that it pads with zeros.
+    // A plain kernel is given only rows that fill it, or that it pads with zeros.
     static DEVICE bool is_held(int panel, int size) {
-        return kFormat == AK_NONE || kPanels % kSlices ? panel * kPanel < size : true;
+        return kGeneral || kPanels % kSlices ? panel * kPanel < size : true;
     }
 
     // Adds up the slices' shares of the scores, and undoes the queries' scaling.
@@ -163,18 +155,21 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
         if (!layout.direct_q) for_each(scores, [&](float &s, int r, int) { s *= unscale[Block::row(r)]; });
     }
 
-    // Mostly no rule applies and no row's reference has to move, which is cheaper to check afterwards.
+    // Mostly no row's reference has to move, which is cheaper to check afterwards.
     DEVICE void weigh(Block (&scores)[1], int cue) {
-        Ruled ruled = {{scores[0]}, {unit, false}};
-        if (kType<T> == AK_F32 || cue & 1 || p.softcap != 0 || p.alibi_slopes.data || !(unit > 1e-30f)) {
-            ruled = apply_rules < kType<T> == AK_F32 > (job, work, first_row(), cue, scores[0]);
+        Rules<1> rules(job, work, first_row(), cue & ~1);
+        Scaling scaling = {1, false};
+        if constexpr (kGeneral) {
+            scaling = rules.template apply<true, kPrecise<T>>(scores, cue & 1, [] {});
         } else {
-            Weigher quickly = softmax.weigher(ruled.scaling);
-            scores[0] = quickly(scores[0]);
-            if (quickly.stayed_small()) return softmax.add(quickly);
+            for_each(scores, [&](float &s, int, int) { s *= unit; });
+            rules.template apply<false>(scores, cue & 1, [] {});
         }
-        softmax.absorb(ruled.scores, ruled.scaling).apply(out);
-        scores[0] = ruled.scores[0];
+        Weigher quickly = softmax.weigher(scaling);
+        Block weights = quickly(scores[0]);
+        if (scaling.biased || !quickly.stayed_small()) return softmax.absorb(scores, scaling).apply(out);
+        scores[0] = weights;
+        softmax.add(quickly);
     }
 
     // The groups' results meet where the stages were.
@@ -208,22 +203,15 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
                 if (slot >= 0)
                     all.write(job.partial_row(slot, row), channel, p.value_size);
                 else
-                    finish_whole(p, work.sequence, row, work.kv_head, channel, all);
+                    all.finish(p, work.sequence, row, work.kv_head, channel);
             }
-    }
-
-    static __device__ __noinline__ void finish_whole(const ak_attention &p, ak_sequence s, Row row, int kv_head,
-                                                     int channel, Partial all) {
-        all.finish(p, s, row, kv_head, channel);
     }
 };
 
-#ifndef REGS
-#define REGS 168
-#endif
 // Neighbouring blocks take the heads of the same keys, which a token-major cache holds together.
 template <typename T, int32_t kFormat, int kWidth>
-__global__ void __maxnreg__(kType<T> == AK_F32 ? 255 : REGS) decode(KERNEL_ARGUMENT DecodeJob job) {
+__global__ void MOST_REGISTERS(decode_registers(kFormat), kMostDecodeWarps *kLanes)
+    decode(KERNEL_ARGUMENT DecodeJob job) {
     if constexpr (Tile<T>::kCompiled) {
         let_next_kernel_start();
         const Tiling &tiling = job.tiling;

@@ -12,19 +12,12 @@ template <int32_t kValue> struct Constant {
 
 // Calls visit(Constant<type>) with the type in which rows are held. A kFormat of AK_NONE stands for any.
 template <typename T, int32_t kFormat, typename Visit> DEVICE void with_format(const Lodging &rows, Visit visit) {
-    if constexpr (kFormat == AK_NONE && kType<T> != AK_F32 && kHasByteTile) {
+    if constexpr (kFormat == AK_NONE && kType<T> != AK_F32 && AK_HAS_BYTE_TILE) {
         if (rows.type == AK_FP8_E4M3) return visit(Constant<AK_FP8_E4M3>{});
         if (rows.type == AK_Q8_0) return visit(Constant<AK_Q8_0>{});
         if (rows.type == AK_Q4_0) return visit(Constant<AK_Q4_0>{});
     }
-    visit(Constant < kFormat == AK_NONE ? kType<T> : kFormat > {});
-}
-
-// Quantised rows are copied from the multiple of 16 bytes before them, so row r of every slab starts this far in.
-DEVICE int shift_of(const ak_rows &rows, const Work &work, int r) {
-    return (reinterpret_cast<uintptr_t>(rows.data) + work.kv_head * rows.head +
-            (work.sequence.kv.start + r) * rows.token) %
-           16;
+    visit(Constant<(kFormat == AK_NONE ? kType<T> : kFormat)>{});
 }
 
 DEVICE const char *address_from_lane(const char *address, int lane) {
@@ -93,15 +86,16 @@ template <typename T, int32_t kFormat, int kWidth> class SlabLoader {
                                        real >> own >> turn * kRowsAtOnce & 1 && (kShifted || n + at < whole));
             }
             int row = lane_id() % 16;
-            if (kShifted && lane_id() / 16 == kSide && to.bytes + shift > whole &&
-                duties >> (kSide * kTurns + row / kRowsAtOnce) & 1)
-                copy_start_async(slab + to.offset + row * kStride + whole, found - shift + whole,
-                                 real >> row & 1 ? to.bytes + shift - whole : 0);
+            if constexpr (kShifted)
+                if (lane_id() / 16 == kSide && to.bytes + shift > whole &&
+                    duties >> (kSide * kTurns + row / kRowsAtOnce) & 1)
+                    copy_start_async(slab + to.offset + row * kStride + whole, found - shift + whole,
+                                     real >> row & 1 ? to.bytes + shift - whole : 0);
         });
     }
 
-    static __device__ __noinline__ void convert(char *to, const char *found, uint32_t real, uint32_t duties, int side,
-                                                int32_t type, int size) {
+    static OUT_OF_LINE void convert(char *to, const char *found, uint32_t real, uint32_t duties, int side, int32_t type,
+                                    int size) {
         for (int at = 0; at < ak_row_bytes(type, size) && lane_id() / 16 == side && real >> lane_id() % 16 & 1;
              at += 64)
             prefetch(found + at);
@@ -118,8 +112,8 @@ template <typename T, int32_t kFormat, int kWidth> class SlabLoader {
 // Keys that are bytes or f16 meet f16 queries, so a power of two brings each row into that type's range. The factor
 // that undoes it goes to `unscale`.
 template <typename T, int kWidth>
-__device__ __noinline__ void convert_query(char *to, float *unscale, int32_t from_type, const char *from, int size,
-                                           bool for_bytes) {
+OUT_OF_LINE void convert_query(char *to, float *unscale, int32_t from_type, const char *from, int size,
+                               bool for_bytes) {
     constexpr int kQuads = (kWidth + 4 * kLanes - 1) / (4 * kLanes);
     int32_t type = for_bytes ? AK_F16 : kType<T>;
     Quad quads[kQuads];
@@ -132,9 +126,10 @@ __device__ __noinline__ void convert_query(char *to, float *unscale, int32_t fro
     if (lane_id() == 0) *unscale = ak_float_of_bits((127 - shift) << 23);
     unrolled_for (int n = 0; n < 4 * kQuads; n++) {
         int channel = 4 * (n / 4 * kLanes + lane_id()) + n % 4;
+        if constexpr (AK_HAS_BYTE_TILE)
+            channel = for_bytes ? ByteTile<AK_Q8_0, kWidth>::query_column(channel) : channel;
         if (channel < kWidth)
-            write_value(type, to, for_bytes ? query_column(channel) : channel,
-                        quads[n / 4].values[n % 4] * ak_float_of_bits((127 + shift) << 23));
+            write_value(type, to, channel, quads[n / 4].values[n % 4] * ak_float_of_bits((127 + shift) << 23));
     }
 }
 

@@ -9,6 +9,12 @@ constexpr int kPanel = 64;       // channels are taken so many at a time
 constexpr int kSliceWidth = 128; // the value channels that one warp keeps
 constexpr int kMostDecodeWarps = 8, kMostStages = 5;
 
+// Plain kernels leave room for twelve warps on a multiprocessor.
+#ifndef REGS
+#define REGS 168
+#endif
+constexpr int decode_registers(int32_t format) { return format == AK_NONE ? 255 : REGS; }
+
 HOST_DEVICE constexpr int slices_for(int width) { return width <= kSliceWidth ? 1 : width / kSliceWidth; }
 
 // Of a row in shared memory: an odd number of 16-byte chunks, so that a column meets every bank.

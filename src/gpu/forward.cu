@@ -8,14 +8,11 @@ namespace {
 
 #define PLAIN(T, width, strips) forward_kernel<T, width, strips, false>(AK_VENDOR "-shared-" #T "-d" #width)
 #define GENERAL(T, width) forward_kernel<T, width, 1, true>(AK_VENDOR "-shared-" #T "-d" #width "-general")
-using f32 = float;
+#define KERNELS(T)                                                                                                     \
+    PLAIN(T, 64, 2), GENERAL(T, 64), PLAIN(T, 128, kStripsAt128), GENERAL(T, 128), PLAIN(T, 256, 1), GENERAL(T, 256)
 
 // From the narrowest up, the plain kernel of each width first.
-const ForwardKernel kKernels[] = {
-    PLAIN(f16, 64, 2),   GENERAL(f16, 64),   PLAIN(f16, 128, 2), GENERAL(f16, 128),   PLAIN(f16, 256, 1),
-    GENERAL(f16, 256),   PLAIN(bf16, 64, 2), GENERAL(bf16, 64),  PLAIN(bf16, 128, 2), GENERAL(bf16, 128),
-    PLAIN(bf16, 256, 1), GENERAL(bf16, 256), GENERAL(f32, 64),   GENERAL(f32, 128),
-};
+const ForwardKernel kKernels[] = {KERNELS(f16), KERNELS(bf16), GENERAL(f32, 64), GENERAL(f32, 128)};
 
 bool runs_on(const ak_device &device, const ForwardKernel &kernel) {
     return kernel.shared_bytes <= device.shared_bytes && has_matrix_tile(device, kernel.type);
@@ -68,6 +65,8 @@ ak_status load_forward_kernels(const ak_device &device, ak_error *error) {
     return AK_OK;
 }
 
-const Prefill kSharedPrefill = {[](const ak_attention &) { return true; }, plan, run};
+Prefill shared_prefill() {
+    return {[](const ak_attention &) { return true; }, plan, run};
+}
 
 } // namespace ak

@@ -131,7 +131,7 @@ template <typename T, int kWidth, int kStrips, bool kGeneral> struct Forward {
 
             unrolled_for (int m = 0; m < kStrips; m++) {
                 Rules<kKeys / 16> rules(job, work, first_row(m), key);
-                Scaling scaling = rules.template apply < kGeneral, kType<T> == AK_F32 > (scores[m], altered, [] {});
+                Scaling scaling = rules.template apply<kGeneral, kPrecise<T>>(scores[m], altered, [] {});
                 softmax[m].absorb(scores[m], scaling).apply(out[m]);
             }
             add_values(out, scores);
@@ -142,9 +142,9 @@ template <typename T, int kWidth, int kStrips, bool kGeneral> struct Forward {
 };
 
 template <typename T, int kWidth, int kStrips, bool kGeneral>
-__global__ void __launch_bounds__(4 * kLanes, 2) forward(KERNEL_ARGUMENT ForwardJob job) {
-    if constexpr (Tile<T>::kCompiled) {
-        using Kernel = Forward<T, kWidth, kStrips, kGeneral>;
+__global__ void MOST_REGISTERS(255, 4 * kLanes) forward(KERNEL_ARGUMENT ForwardJob job) {
+    using Kernel = Forward<T, kWidth, kStrips, kGeneral>;
+    if constexpr (Tile<T>::kCompiled && sizeof(typename Kernel::Shared) <= kMostSharedBytes) {
         Work work;
         if (job.locate(blockIdx.x, work))
             Kernel{job, job.problem, work, *reinterpret_cast<typename Kernel::Shared *>(dynamic_shared())}.run();

@@ -12,14 +12,20 @@ struct Prefill {
     ak_status (*run)(const ak_call &call, const Job &job);
 };
 
-extern const Prefill kSharedPrefill;
+Prefill shared_prefill();
+
+// A vendor defines these three. The first fills in the current device, and loads the vendor's own kernels.
+ak_status describe(ak_device *device, ak_error *error);
+bool reaches(const ak_device *device, const void *memory);
+Prefill fastest_prefill(const ak_device &device); // all NULL where there is none
+
+const ak_backend_table *backend_table();
 
 ak_status load_forward_kernels(const ak_device &device, ak_error *error);
 ak_status load_decode_kernels(const ak_device &device, ak_error *error);
 
-// `fastest` is the vendor's own family, or NULL.
-ak_plan plan_attention(const ak_device &device, const ak_attention &problem, const Prefill *fastest);
-ak_status run_attention(const ak_call &call, const ak_attention &problem, const Prefill *fastest);
+ak_plan plan_attention(const ak_device *device, const ak_attention *problem);
+ak_status run_attention(const ak_call &call, const ak_attention &problem);
 
 ak_status run_merge(const ak_call &call, const ak_merge &problem);
 ak_status run_cache_write(const ak_call &call, const ak_cache_write &problem);

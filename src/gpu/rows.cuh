@@ -12,8 +12,7 @@ inline uint64_t address_bits(const ak_rows &rows) {
 inline bool is_aligned(const ak_rows &rows, int size) { return address_bits(rows) % 16 == 0 && size % 8 == 0; }
 
 // 16 bytes of T from the values of a row at `channel`, with zeros past `size`.
-template <typename T>
-__device__ __noinline__ uint4 convert_chunk(int32_t type, const char *row, int channel, int size) {
+template <typename T> OUT_OF_LINE uint4 convert_chunk(int32_t type, const char *row, int channel, int size) {
     constexpr int kCount = 16 / sizeof(T);
     float x[kCount];
     auto read_as = [&](int32_t known) {

@@ -12,6 +12,8 @@ inline bool alters_all_scores(const ak_attention &p) {
 
 inline bool needs_general_rules(const ak_attention &p) { return TileMap::needed(p) || alters_all_scores(p); }
 
+template <typename T> constexpr bool kPrecise = kType<T> == AK_F32;
+
 // Calls visit(value, r, step) for each of a lane's elements; its column is Block::first_column() + step.
 template <int kBlocks, typename Visit> DEVICE void for_each(Block (&strip)[kBlocks], Visit visit) {
     unrolled_for (int n = 0; n < kBlocks; n++)
@@ -33,10 +35,10 @@ template <int kBlocks> class Rules {
         : job(job), p(job.problem), work(work), first_row(first_row), key(key) {}
 
     // Calls make_room() before it reads any tensor of rules, which takes many registers.
-    template <bool kGeneral, bool kPrecise = false, typename MakeRoom>
+    template <bool kGeneral, bool kExact = false, typename MakeRoom>
     DEVICE Scaling apply(Strip &scores, bool altered, MakeRoom make_room) const {
         if constexpr (kGeneral) {
-            Scaling scaling = scale_and_cap<kPrecise>(scores, altered);
+            Scaling scaling = scale_and_cap<kExact>(scores, altered);
             if (p.alibi_slopes.data && !p.keys.positions.data) add_alibi(scores);
             make_room(); // on every path, or ptxas counts the room as taken
             if (!altered && !(p.alibi_slopes.data && p.keys.positions.data)) return scaling;
@@ -75,13 +77,13 @@ template <int kBlocks> class Rules {
 
     DEVICE int lane_key() const { return key + Block::first_column(); }
 
-    template <bool kPrecise> DEVICE Scaling scale_and_cap(Strip &scores, bool altered) const {
+    template <bool kExact> DEVICE Scaling scale_and_cap(Strip &scores, bool altered) const {
         float scale = p.scale * ak_head_value(&p.k_scale, work.kv_head, 1), unit = p.softcap != 0 ? p.softcap : scale;
         if (p.softcap != 0) {
             float inner = scale / p.softcap;
-            for_each(scores, [&](float &s, int, int) { s = kPrecise ? tanhf(s * inner) : fast_tanh(s * inner); });
+            for_each(scores, [&](float &s, int, int) { s = kExact ? tanhf(s * inner) : fast_tanh(s * inner); });
         }
-        if (!kPrecise && unit > 1e-30f && !p.alibi_slopes.data && !(altered && p.bias.data)) return {unit, false};
+        if (!kExact && unit > 1e-30f && !p.alibi_slopes.data && !(altered && p.bias.data)) return {unit, false};
         for_each(scores, [&](float &s, int, int) { s *= unit; });
         return {1, true};
     }

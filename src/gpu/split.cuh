@@ -83,7 +83,7 @@ struct Split {
     };
 
     DEVICE int slot(int part, int b) const { return own_parts.value ? part : part + b; }
-    static __device__ __noinline__ int own_quota(Stretch at) {
+    static OUT_OF_LINE int own_quota(Stretch at) {
         return at.cells ? (at.cells - 1) / invariant_pieces(at.cells) + 1 : 1;
     }
 
@@ -96,7 +96,7 @@ struct Split {
     }
 
     // The first pass measures the line, and the second finds the unit.
-    __device__ __noinline__ Place search(const ak_attention &p, int part, bool last) const {
+    OUT_OF_LINE Place search(const ak_attention &p, int part, bool last) const {
         int quota = 0, own = 0, sum = 0;
 #pragma unroll 1
         for (int unit = INT32_MAX;; unit = (part + last) * quota - last) {

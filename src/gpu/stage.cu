@@ -26,13 +26,15 @@ template <typename T> __global__ void __launch_bounds__(kThreads) convert_rows(K
     if (!job.slots.locate(job.keys ? p.keys : p.queries, p.batch, blockIdx.x, b, extent, first)) return;
     ak_sequence s = ak_sequence_at(&p, b);
     ak_range wanted = job.keys ? ak_reach_of_sequence(&p, &s) : ak_range{0, s.q.length};
-    if (s.q.length <= job.decoded_tokens || first + kLongestKeyTile < wanted.begin) return;
-    int count = ak_clamp(wanted.end - first, 0, kTokens) * job.token_chunks.value;
+    if (s.q.length <= job.decoded_tokens || first + kLongestKeyTile < wanted.begin ||
+        first - kLongestKeyTile > wanted.end)
+        return;
+    int count = ak_clamp(extent.length - first, 0, kTokens) * job.token_chunks.value;
     for (int n = threadIdx.x; n < count; n += kThreads) {
         int token = first + ak_divide(n, job.token_chunks), within = ak_remainder(n, job.token_chunks);
         int head = ak_divide(within, job.chunks), chunk = ak_remainder(within, job.chunks);
-        uint4 values = {}; // a tile may start among freed pages
-        if (token >= wanted.begin) {
+        uint4 values = {}; // a tile may reach into freed or unwritten pages
+        if (token >= wanted.begin && token < wanted.end) {
             const char *row =
                 job.keys ? ak_key_row(&p, &job.from, &s, token, head) : ak_query_row(&job.from, &s, token, head);
             values = convert_chunk<T>(job.from.type, row, chunk * kChunk, job.chunks.value * kChunk);

@@ -96,8 +96,12 @@ ak_status run(const ak_call &call, const Job &whole) {
     job.alters_all_scores = alters_all_scores(p);
     AK_TRY(check_items(job.tiling.items, call.error));
     AK_TRY(encode(job.q, "q", query_boxes(p, job.tiling), call.error));
-    AK_TRY(encode(job.k, "k", cache_boxes(p, p.k, p.head_size, job.piece), call.error));
-    AK_TRY(encode(job.v, "v", cache_boxes(p, p.v, p.value_size, job.piece), call.error));
+    auto encode_cache = [&](CacheMaps &maps, const char *name, const ak_rows &rows, int size) {
+        AK_TRY(encode(maps.pieces, name, cache_boxes(p, rows, size, job.piece), call.error));
+        return ak_is_ragged(&p.keys) ? encode(maps.rows, name, cache_boxes(p, rows, size, 1), call.error) : AK_OK;
+    };
+    AK_TRY(encode_cache(job.k, "k", p.k, p.head_size));
+    AK_TRY(encode_cache(job.v, "v", p.v, p.value_size));
     if (needs_counter(*call.device, p, job.tiling)) {
         job.counter = reinterpret_cast<uint32_t *>(call.workspace);
         AK_TRY(zero_async(call, job.counter, sizeof *job.counter));

@@ -10,7 +10,8 @@ struct ForwardJob : Job {
     uint32_t *counter; // see next_item
     int32_t piece;     // see piece_rows
     bool alters_all_scores;
-    CUtensorMap q, k, v;
+    CUtensorMap q;
+    CacheMaps k, v;
 };
 
 // kEarlyBlocks of a step's weights are worked out under the previous step's P V, and wait in registers until it
@@ -60,18 +61,17 @@ template <typename S> DEVICE void produce(const ForwardJob &job, typename S::Sha
             shared.steps.publish(n++, 0);
         });
     } else if (warp == 1) {
-        Loader<S::kRows, S::kQueries> loader = {job, job.q, shared.queries, shared.q[0].bytes[0][0],
-                                                shared.q[0].kCount};
+        Loader<S::kRows, S::kQueries> loader = {job, shared.queries, shared.q[0].bytes[0][0], shared.q[0].kCount};
         uint32_t tiles = 0;
         each_step(job.q, [&](const Step &step) {
-            if (step.cues & kBegins) loader.load_queries(tiles++, step.work);
+            if (step.cues & kBegins) loader.load_queries(tiles++, job.q, step.work);
         });
     } else {
         using CacheLoader = Loader<S::kKeys, S::kCache>;
-        CacheLoader loader = warp == 2
-                                 ? CacheLoader{job, job.k, shared.keys, shared.k[0].bytes[0][0], shared.k[0].kCount}
-                                 : CacheLoader{job, job.v, shared.values, shared.v[0].bytes[0][0], shared.v[0].kCount};
-        each_step(loader.map, [&](const Step &step) { loader.load_cache(n, step, job.piece); });
+        CacheLoader loader = warp == 2 ? CacheLoader{job, shared.keys, shared.k[0].bytes[0][0], shared.k[0].kCount}
+                                       : CacheLoader{job, shared.values, shared.v[0].bytes[0][0], shared.v[0].kCount};
+        const CacheMaps &maps = warp == 2 ? job.k : job.v;
+        each_step(maps.pieces, [&](const Step &step) { loader.load_cache(n, maps, step, job.piece); });
     }
 }
 

@@ -31,17 +31,21 @@ inline int piece_rows(const ak_attention &p, int tile_keys) {
     return p.page_table.data ? ak_gcd(p.page_size.value, tile_keys) : tile_keys;
 }
 
-// [channel][row of a piece][token][head][sequence or page], starting one piece before the data. Rows past a
-// sequence's end may hold NaN, and must come as zeros. TMA gives zeros only past the end of an axis, so a piece
-// has an axis of its own: to take n rows, a copy starts n before that axis ends, and makes up for it by token.
+// Rows past a sequence's end may hold NaN, and must come as zeros. TMA gives zeros only past the end of an axis, so
+// a piece has an axis of its own: to take n rows, a copy starts n before that axis ends, and makes up for it by token.
+// Where that would need a token below 0, it goes row by row.
+struct CacheMaps {
+    CUtensorMap pieces, rows;
+};
+
+HOST_DEVICE int run_of_keys(const ak_attention &p) { return p.page_table.data ? p.page_size.value : p.keys.tokens; }
+
+// [channel][row of a piece][token][head][sequence or page]
 inline Boxes cache_boxes(const ak_attention &p, const ak_rows &rows, int size, int piece) {
     auto u = [](int64_t x) { return static_cast<cuuint64_t>(x); };
-    bool paged = p.page_table.data;
-    return {rows.data - piece * rows.token,
-            {u(size), u(piece), u(paged ? p.page_size.value : p.keys.tokens) + 1, u(p.kv_heads),
-             u(paged                ? p.pages
-               : p.keys.starts.data ? 1
-                                    : p.batch)},
+    int outer = p.page_table.data ? p.pages : p.keys.starts.data ? 1 : p.batch;
+    return {rows.data,
+            {u(size), u(ak_min(piece, run_of_keys(p))), u(run_of_keys(p)), u(p.kv_heads), u(outer)},
             {u(rows.token), u(rows.token), u(rows.head), u(rows.batch)},
             {kPanelWidth, static_cast<cuuint32_t>(piece), 1, 1, 1}};
 }
@@ -63,7 +67,6 @@ template <int kRows> DEVICE void copy_boxes(char *to, int panels, const CUtensor
 // Fills the slots of one queue from one tensor. The width is a run-time value so that K and V share their code.
 template <int kRows, int kSlots> struct Loader {
     const Job &job;
-    const CUtensorMap &map;
     Queue<kSlots> &queue;
     char *slots;
     int panels;
@@ -71,7 +74,7 @@ template <int kRows, int kSlots> struct Loader {
     DEVICE int slot_bytes() const { return panels * kRows * kPanelRowBytes; }
     DEVICE char *slot(uint32_t n) const { return slots + queue.slot(n) * slot_bytes(); }
 
-    DEVICE void load_queries(uint32_t n, const Work &work) const {
+    DEVICE void load_queries(uint32_t n, const CUtensorMap &map, const Work &work) const {
         const ak_sequence &s = work.sequence;
         int4 at = {work.head, s.q.start + work.token, job.problem.queries.starts.data ? 0 : s.index, 0};
         queue.await_room(n);
@@ -81,26 +84,33 @@ template <int kRows, int kSlots> struct Loader {
     }
 
     // The lanes share out the pieces.
-    DEVICE void load_cache(uint32_t n, const Step &step, int piece) const {
+    DEVICE void load_cache(uint32_t n, const CacheMaps &maps, const Step &step, int piece) const {
         Barrier *barrier;
 #pragma unroll 1
         for (int first = 0; first < kRows; first += kLanes * piece) {
             int row = first + lane_id() * piece;
             int4 at = locate(step, row, piece); // the page table is read while there is no room yet
             if (!first) queue.await_room(n), barrier = &queue.publish(n, slot_bytes());
-            if (row < kRows) copy_boxes<kRows>(slot(n) + row * kPanelRowBytes, panels, map, at, *barrier);
+            char *to = slot(n) + row * kPanelRowBytes;
+            if (row < kRows && at.y >= 0) copy_boxes<kRows>(to, panels, maps.pieces, at, *barrier);
+#pragma unroll 1
+            for (int r = 0; r < piece && row < kRows && at.y < 0; r++, at.x++, to += kPanelRowBytes)
+                copy_boxes<kRows>(to, panels, maps.rows, {at.x >= axis(piece), at.x + at.y, at.z, at.w}, *barrier);
         }
     }
+
+    DEVICE int axis(int piece) const { return ak_min(piece, run_of_keys(job.problem)); }
 
     DEVICE int4 locate(const Step &step, int row, int piece) const {
         const ak_attention &p = job.problem;
         const ak_sequence &s = step.work.sequence;
         int j = step.key + ak_min(row, kRows - piece);
-        int count = step.reach.begin - piece < j ? ak_clamp(step.reach.end - j, 0, piece) : 0;
-        int4 at = {piece - count, s.kv.start + j + count, step.work.kv_head, p.keys.starts.data ? 0 : s.index};
-        if (p.page_table.data && count)
-            at.y = ak_remainder(j, p.page_size) + count, at.w = ak_page_at(&p, s.index, ak_divide(j, p.page_size));
-        return at;
+        if (j <= step.reach.begin - piece || j >= step.reach.end) return {piece};
+        int skipped = axis(piece) - ak_min(s.kv.length - j, piece);
+        if (!p.page_table.data)
+            return {skipped, s.kv.start + j - skipped, step.work.kv_head, p.keys.starts.data ? 0 : s.index};
+        return {skipped, ak_remainder(j, p.page_size) - skipped, step.work.kv_head,
+                ak_page_at(&p, s.index, ak_divide(j, p.page_size))};
     }
 };
 

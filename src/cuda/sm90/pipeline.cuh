@@ -1,7 +1,7 @@
 // How the warps of a block hand work to each other.
 #pragma once
 
-#include "cuda/platform.cuh"
+#include "cuda/instructions.cuh"
 
 namespace ak::sm90 {
 

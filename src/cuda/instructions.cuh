@@ -1,16 +1,15 @@
-// What the kernels of gpu/ need from a vendor, besides its matrix tile: lanes, copies and numbers.
+// The PTX that the kernels of gpu/ and the tiles need. The emulator in tests/ stands in for this file.
 #pragma once
-
-#include "core/formats.h"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#define DEVICE __device__ __forceinline__
-#define HOST_DEVICE __host__ __device__ __forceinline__
-#define unrolled_for _Pragma("unroll") for
+#define AK_LANES 32
+#include "gpu/base.cuh"
+
 #define KERNEL_ARGUMENT const __grid_constant__
+#define MOST_REGISTERS(count, threads) __maxnreg__(count)
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 #define AK_BEFORE_SM80 1
@@ -22,36 +21,20 @@ namespace ak {
 
 // ---- Lanes ----
 
-constexpr int kLanes = 32;
 constexpr unsigned kAllLanes = ~0u;
 
-DEVICE int lane_id() { return threadIdx.x % kLanes; }
-DEVICE int warp_id() { return threadIdx.x / kLanes; }
 template <typename T> DEVICE T from_lane(T x, int lane) { return __shfl_sync(kAllLanes, x, lane); }
 template <typename T> DEVICE T from_partner(T x, int distance) { return __shfl_xor_sync(kAllLanes, x, distance); }
 DEVICE bool any_lane(bool x) { return __any_sync(kAllLanes, x); }
 // The lowest lane where x holds, or -1.
 DEVICE int first_lane(bool x) { return __ffs(__ballot_sync(kAllLanes, x)) - 1; }
 
-DEVICE int min_of_lanes(int x) {
-#if AK_BEFORE_SM80
-    unrolled_for (int distance = 1; distance < kLanes; distance *= 2) x = min(x, from_partner(x, distance));
-    return x;
-#else
-    return __reduce_min_sync(kAllLanes, x);
+DEVICE void sync_lanes() { __syncwarp(); }
+
+#if !AK_BEFORE_SM80
+#define AK_HAS_LANE_MIN 1
+DEVICE int lane_min(int x) { return __reduce_min_sync(kAllLanes, x); }
 #endif
-}
-
-DEVICE int max_of_lanes(int x) { return ~min_of_lanes(~x); }
-
-// The sum over this lane and the lower ones.
-DEVICE uint32_t running_sum(uint32_t x) {
-    unrolled_for (int distance = 1; distance < kLanes; distance *= 2) {
-        uint32_t lower = __shfl_up_sync(kAllLanes, x, distance);
-        x += lane_id() >= distance ? lower : 0;
-    }
-    return x;
-}
 
 // ---- Kernels that overlap ----
 
@@ -68,11 +51,6 @@ DEVICE void await_previous_kernel() {
 }
 
 // ---- Copies into shared memory ----
-
-DEVICE char *dynamic_shared() {
-    extern __shared__ __align__(1024) char memory[];
-    return memory;
-}
 
 DEVICE uint32_t shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -123,9 +101,6 @@ DEVICE void await_copies() {
 
 // ---- Numbers ----
 
-using f16 = __half;
-using bf16 = __nv_bfloat16;
-
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -135,12 +110,6 @@ DEVICE float fast_exp2(float x) {
 DEVICE float fast_tanh(float x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
-}
-
-template <typename To, typename From> DEVICE To bit_cast(From from) {
-    To to;
-    memcpy(&to, &from, sizeof to);
-    return to;
 }
 
 // Two floats as two values of a 16-bit type, the first in the low half.
@@ -153,8 +122,49 @@ DEVICE float unpack(int32_t type, uint16_t bits) {
     return type == AK_F16 ? __half2float(__ushort_as_half(bits)) : ak_from_bf16(bits);
 }
 
-template <typename T> constexpr int32_t kType = AK_F32;
-template <> inline constexpr int32_t kType<f16> = AK_F16;
-template <> inline constexpr int32_t kType<bf16> = AK_BF16;
+// Of f16 values.
+DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hsub2(bit_cast<__half2>(a), bit_cast<__half2>(b)));
+}
+DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(a), bit_cast<__half2>(b)));
+}
+
+// ---- Matrices ----
+
+DEVICE void load_matrices(uint32_t (&to)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+DEVICE void load_matrices_transposed(uint32_t (&to)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// d[4] += a[4] * b[2], which is 16 x 8 sums over a depth of 16.
+template <typename T> DEVICE void mma(float *d, const uint32_t *a, const uint32_t *b) {
+#if AK_BEFORE_SM80
+    unrolled_for (int half = 0; half < 2; half++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+#else
+#define AK_MMA(type)                                                                                                   \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                                 \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                              \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+    if constexpr (kType<T> == AK_F16)
+        AK_MMA("f16");
+    else
+        AK_MMA("bf16");
+#undef AK_MMA
+#endif
+}
 
 } // namespace ak

@@ -1,0 +1,38 @@
+// What the kernels of one wave width know of a device. AK_TARGETS lists the GPUs that they are compiled for.
+#include "hip/vendor.cuh"
+
+#include "gpu/operations.cuh"
+
+namespace ak {
+
+ak_status describe(ak_device *device, ak_error *error) {
+    hipDeviceProp_t gpu;
+    AK_TRY(report(error, hipGetDeviceProperties(&gpu, device->index), "describe the device"));
+    char *target = gpu.gcnArchName, word[sizeof gpu.gcnArchName + 2];
+    target[strcspn(target, ":")] = '\0'; // features follow, as in gfx90a:sramecc+:xnack-
+    snprintf(word, sizeof word, ",%s,", target);
+    if (!strstr("," AK_TARGETS ",", word))
+        return AK_FAIL(error, AK_UNSUPPORTED,
+                       "the HIP module has no kernels for %.100s (%.32s); see CMAKE_HIP_ARCHITECTURES", gpu.name,
+                       target);
+    device->processors = gpu.multiProcessorCount;
+    device->shared_bytes = kMostSharedBytes;
+    device->cache_bytes = gpu.l2CacheSize;
+    snprintf(device->description, sizeof device->description, "%.200s, %.32s kernels", gpu.name, target);
+    return AK_OK;
+}
+
+bool reaches(const ak_device *device, const void *memory) {
+    hipPointerAttribute_t where;
+    if (hipPointerGetAttributes(&where, memory) != hipSuccess) return false;
+#if HIP_VERSION_MAJOR < 6
+    hipMemoryType type = where.memoryType;
+#else
+    hipMemoryType type = where.type;
+#endif
+    return where.isManaged || (type == hipMemoryTypeDevice && where.device == device->index);
+}
+
+Prefill fastest_prefill(const ak_device &) { return {}; }
+
+} // namespace ak

@@ -1,0 +1,97 @@
+// AMD's matrix tile: 16 x 16 products by MFMA on CDNA and by WMMA on RDNA 3.
+//
+// It computes each product transposed. A lane then holds part of one row of the sums, as it does of a left operand,
+// so weights go from one product to the next in registers.
+#pragma once
+
+#include "hip/instructions.cuh"
+
+namespace ak {
+
+constexpr bool kMfma = kLanes == 64;
+
+struct Block {
+    static constexpr int kRows = 1, kColumns = 256 / kLanes;
+    float values[kColumns];
+
+    DEVICE float &operator()(int, int c) { return values[c]; }
+    DEVICE float operator()(int, int c) const { return values[c]; }
+
+    static DEVICE int row(int) { return lane_id() % 16; }
+    static DEVICE int first_column() { return lane_id() / 16 * (kMfma ? 4 : 1); }
+    static DEVICE constexpr int column_step(int c) { return kMfma ? c : 2 * c; }
+
+    template <typename Combine> static DEVICE float across_row(float x, Combine combine) {
+        unrolled_for (int distance = 16; distance < kLanes; distance *= 2) x = combine(x, from_partner(x, distance));
+        return x;
+    }
+
+    DEVICE float fetch(int r, int column) const {
+        return from_lane(values[kMfma ? column % 4 : column / 2], row(r) + 16 * (kMfma ? column / 4 : column % 2));
+    }
+
+    DEVICE void store_row(int32_t type, char *to, int, int count) const {
+        unrolled_for (int c = 0; c < kColumns; c++) {
+            int column = first_column() + column_step(c);
+            if (column < count && type == AK_F32) reinterpret_cast<float *>(to)[column] = values[c];
+            if (column < count && type != AK_F32) reinterpret_cast<uint16_t *>(to)[column] = pack(type, values[c], 0);
+        }
+    }
+};
+
+// A lane's run of depths, in one row of a left operand or one column of a right one.
+struct alignas(kMfma ? 8 : 16) Fragment {
+    static constexpr int kDepths = kMfma ? 4 : 16;
+    uint16_t values[kDepths];
+
+    static DEVICE int first_depth() { return kMfma ? lane_id() / 16 * 4 : 0; }
+};
+
+template <typename T> struct Tile {
+    static constexpr bool kCompiled = true;
+    static constexpr int kUnroll = kMfma ? 4 : 1;
+
+    static DEVICE Fragment load_left(const T *corner, int stride) {
+        return *reinterpret_cast<const Fragment *>(corner + lane_id() % 16 * stride + Fragment::first_depth());
+    }
+
+    static DEVICE Fragment load_left_transposed(const T *corner, int stride) {
+        Fragment f;
+        unrolled_for (int k = 0; k < Fragment::kDepths; k++)
+            f.values[k] = static_cast<uint16_t>(corner[(Fragment::first_depth() + k) * stride + lane_id() % 16]);
+        return f;
+    }
+
+    static DEVICE Fragment load_keys(const T *corner, int stride) { return load_left(corner, stride); }
+    static DEVICE Fragment load_values(const T *corner, int stride) { return load_left_transposed(corner, stride); }
+
+    static DEVICE Fragment as_left(const Block &x) {
+        uint32_t pairs[Fragment::kDepths / 2];
+        unrolled_for (int i = 0; i < Fragment::kDepths / 2; i++)
+            pairs[i] = pack(kType<T>, kMfma ? x.values[2 * i] : x.fetch(0, 2 * i),
+                            kMfma ? x.values[2 * i + 1] : x.fetch(0, 2 * i + 1));
+        Fragment f;
+        __builtin_memcpy(&f, pairs, sizeof f);
+        return f;
+    }
+
+    static DEVICE void multiply_add(Block &sums, const Fragment &left, const Fragment &right) {
+        typedef float Sums __attribute__((vector_size(sizeof(Block))));
+        typedef _Float16 Halves __attribute__((vector_size(sizeof(Fragment))));
+        typedef short Shorts __attribute__((vector_size(sizeof(Fragment))));
+#if AK_LANES == 64
+#define AK_F16_PRODUCT(...) __builtin_amdgcn_mfma_f32_16x16x16f16(__VA_ARGS__, 0, 0, 0)
+#define AK_BF16_PRODUCT(...) __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__VA_ARGS__, 0, 0, 0)
+#else
+#define AK_F16_PRODUCT __builtin_amdgcn_wmma_f32_16x16x16_f16_w32
+#define AK_BF16_PRODUCT __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32
+#endif
+        Sums before = bit_cast<Sums>(sums);
+        if constexpr (kType<T> == AK_F16)
+            sums = bit_cast<Block>(AK_F16_PRODUCT(bit_cast<Halves>(right), bit_cast<Halves>(left), before));
+        else
+            sums = bit_cast<Block>(AK_BF16_PRODUCT(bit_cast<Shorts>(right), bit_cast<Shorts>(left), before));
+    }
+};
+
+} // namespace ak

@@ -1,0 +1,33 @@
+// All that AMD supplies to the kernels of gpu/.
+#pragma once
+
+#include "hip/tile.cuh"
+
+#define AK_VENDOR "hip"
+#define AK_RUNTIME "HIP"
+#define GPU(name) hip##name
+#include "gpu/lanes.cuh"
+#include "gpu/runtime.cuh"
+
+namespace ak {
+
+constexpr int kMostSharedBytes = 64 << 10, kStripsAt128 = 1;
+
+inline bool has_matrix_tile(const ak_device &, int32_t) { return true; }
+
+template <typename Argument>
+ak_status launch(const ak_call &call, void (*kernel)(Argument), Grid grid, const Argument &argument) {
+    if (grid.blocks * grid.threads > UINT32_MAX)
+        return AK_FAIL(call.error, AK_UNSUPPORTED,
+                       "the call needs %lld blocks of %d threads; HIP takes under 2^32 threads",
+                       static_cast<long long>(grid.blocks), grid.threads);
+    (void)hipGetLastError(); // an earlier failure is the host's, not this launch's
+    hipLaunchKernelGGL(kernel, dim3(grid.blocks, grid.columns), dim3(grid.threads), grid.shared_bytes, stream_of(call),
+                       argument);
+    return report(call.error, hipGetLastError(), "launch a kernel");
+}
+
+// A block may have all of LDS without asking.
+template <typename Argument> ak_status allow_shared_bytes(ak_error *, void (*)(Argument), int) { return AK_OK; }
+
+} // namespace ak

@@ -1,0 +1,76 @@
+# The GPU modules, compiled for the host over stand-ins for the vendors' headers. Each lies in a folder of its own
+# beside a copy of the library, which loads it like a real one.
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(ATTNKIT_AMD_LANES ${PROJECT_SOURCE_DIR}/../shared/amd-lanes CACHE PATH "AMD's tables of matrix registers")
+
+set(src ${PROJECT_SOURCE_DIR}/src)
+set_source_files_properties(${ATTNKIT_GPU_SOURCES} ${src}/cuda/backend.cu ${src}/hip/family.cu PROPERTIES LANGUAGE CXX)
+add_compile_options(-fno-strict-aliasing -Wno-psabi)
+include_directories(include . ${src} ${PROJECT_SOURCE_DIR}/include)
+
+add_library(emulator STATIC machine.cpp matrix.cpp)
+target_compile_options(emulator PRIVATE -O3)
+target_link_libraries(emulator PRIVATE harness)
+
+function(add_kernels name)
+  add_library(${name} STATIC ${ARGN})
+  target_compile_options(${name} PRIVATE -O1 -g1)
+endfunction()
+
+function(add_emulated_module folder vendor entry)
+  add_library(${folder}_${vendor} MODULE ${entry})
+  target_link_libraries(${folder}_${vendor} PRIVATE ${ARGN} emulator)
+  set_target_properties(${folder}_${vendor} PROPERTIES
+    OUTPUT_NAME attnkit_${vendor} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})
+  if(NOT TARGET ${folder}_library)
+    add_custom_target(${folder}_library ALL
+      ${CMAKE_COMMAND} -E copy_if_different $<TARGET_SONAME_FILE:attnkit> $<TARGET_FILE_DIR:${folder}_${vendor}>)
+    add_dependencies(${folder}_library attnkit ${folder}_${vendor})
+  endif()
+endfunction()
+
+add_kernels(emulated_sm80 ${ATTNKIT_GPU_SOURCES})
+target_compile_definitions(emulated_sm80 PUBLIC AK_VENDOR_HEADER="cuda/vendor.cuh" AK_HAS_SM90=0)
+add_emulated_module(emulated cuda ${src}/cuda/backend.cu emulated_sm80)
+
+add_kernels(emulated_wave64 ${ATTNKIT_GPU_SOURCES} ${src}/hip/family.cu)
+add_kernels(emulated_wave32 ${ATTNKIT_GPU_SOURCES} ${src}/hip/family.cu)
+attnkit_compile_for_amd(emulated_wave64 64 gfx942)
+attnkit_compile_for_amd(emulated_wave32 32 gfx1100)
+set(whole -Wl,--whole-archive emulated_wave64 emulated_wave32 -Wl,--no-whole-archive)
+add_emulated_module(emulated hip ${src}/hip/module.cpp ${whole})
+
+function(add_emulated_tests name)
+  foreach(gpu sm_80 gfx942 gfx1100)
+    string(REGEX REPLACE "^gfx.*" hip vendor ${gpu})
+    string(REPLACE sm_80 cuda vendor ${vendor})
+    add_test_on(${name} emulated-${gpu} emulated
+      ATTNKIT_BACKEND=${vendor} EMULATED_GPU=${gpu} OMP_NUM_THREADS=1 LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/emulated)
+    set_tests_properties(${name}.emulated-${gpu} PROPERTIES SKIP_RETURN_CODE 255)
+  endforeach()
+endfunction()
+
+# Plants a fault in a copy of a header that the forward kernel includes. The test passes if a wrong result shows it.
+function(add_mutant name header right wrong)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${src}/${header})
+  file(READ ${src}/${header} text)
+  string(REPLACE "${right}" "${wrong}" text "${text}")
+  file(CONFIGURE OUTPUT ${name}/${header} CONTENT "${text}" @ONLY)
+  add_kernels(${name} ${src}/gpu/forward.cu)
+  target_include_directories(${name} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name})
+  attnkit_compile_for_amd(${name} 64 gfx942)
+  add_emulated_module(${name} hip ${src}/hip/module.cpp -Wl,-u,_ZN9ak_wave6413backend_tableEv
+    -Wl,--whole-archive ${name} -Wl,--no-whole-archive emulated_wave64)
+  add_test(NAME mutant.${name} COMMAND test_cases "ragged tiles")
+  set_tests_properties(mutant.${name} PROPERTIES LABELS emulated PASS_REGULAR_EXPRESSION "times the allowed error"
+    ENVIRONMENT "ATTNKIT_BACKEND=hip;EMULATED_GPU=gfx942;LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/${name}")
+endfunction()
+
+add_mutant(swapped_lanes hip/tile.cuh "kMfma ? lane_id() / 16 * 4 : 0" "(lane_id() / 16 ^ 1) * 4")
+add_mutant(no_barrier gpu/forward.cuh "__syncthreads()" "")
+
+add_executable(test_lanes test_lanes.cpp)
+add_test(NAME lanes.emulated COMMAND test_lanes ${ATTNKIT_AMD_LANES})
+set_tests_properties(lanes.emulated PROPERTIES LABELS emulated SKIP_RETURN_CODE 77)
