@@ -56,7 +56,7 @@ def gpu_timer(run: Runner, inputs: Inputs, sweep: torch.Tensor) -> Timer:
 
 
 def checked_runners(case: Case, inputs: Inputs, device: str) -> dict[str, Runner]:
-    runners = {"attnkit": ours(case)}
+    runners = {"attnkit": ours(case, device)}
     if not is_correct(case, inputs, runners["attnkit"](inputs)):
         raise SystemExit(f"{case.name}: attnkit's result is wrong")
     for name, run in peers(case, device).items():

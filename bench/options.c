@@ -31,6 +31,8 @@ static const char help[] = "Usage: attnkit-bench [options]\n"
                            "  --compute-type T  f32, f16 or bf16 (default: as --type)\n"
                            "  --page-size N     a paged cache\n"
                            "  --window N        each query sees its last N keys; implies --causal\n"
+                           "  --splash-window N the same as a splash mask\n"
+                           "  --blocks PERCENT  a layout of so many 128 x 128 blocks, and the diagonal\n"
                            "  --softcap X\n"
                            "  --causal  --causal-bias  --alibi  --head-major  --batch-invariant\n";
 
@@ -89,6 +91,8 @@ static const struct option flags[] = {
     {"compute-type", 1, NULL, 'U'},
     {"page-size", 1, NULL, 'P'},
     {"window", 1, NULL, 'W'},
+    {"splash-window", 1, NULL, 'L'},
+    {"blocks", 1, NULL, 'O'},
     {"softcap", 1, NULL, 'X'},
     {"causal", 0, NULL, 'C'},
     {"causal-bias", 0, NULL, 'Z'},
@@ -122,6 +126,11 @@ static void apply(options *o, int letter, const char *flag) {
     case 'U': s->compute_type = type_between(flag, AK_F32, AK_BF16); break;
     case 'P': s->page_size = whole_number(flag, 1); break;
     case 'W': s->features |= CAUSAL | LEFT, s->window_left = whole_number(flag, 1) - 1; break;
+    case 'L': s->splash_window = whole_number(flag, 1); break;
+    case 'O':
+        s->q_block = s->kv_block = 128;
+        if ((s->block_percent = whole_number(flag, 0)) > 100) refuse(flag, "0 to 100");
+        break;
     case 'X': s->softcap = (float)positive_number(flag); break;
     case 'C': s->features |= CAUSAL; break;
     case 'Z': s->features |= CAUSAL_BIAS; break;

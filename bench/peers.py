@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnkit
@@ -19,22 +19,27 @@ def _window(case: Case) -> tuple[int, int]:
     return (case.window - 1, 0) if case.window else (-1, -1)
 
 
-def ours(case: Case) -> Runner:
-    def run(x: Inputs) -> torch.Tensor:
-        out = x.q.new_empty(*x.q.shape[:-1], case.value_size)
-        attnkit.flash_attention(
-            x.q,
-            x.k,
-            x.v,
-            out=out,
-            causal=case.causal,
-            window=_window(case),
-            cu_seqlens_q=x.starts,
-            cu_seqlens_k=x.starts,
-            max_q_length=case.q_length,
-            max_kv_length=case.kv_length,
-            threads=torch.get_num_threads(),
+def ours(case: Case, device: str) -> Runner:
+    options = attnkit.AttentionOptions(
+        causal=case.causal, max_q_length=case.q_length, max_kv_length=case.kv_length, threads=torch.get_num_threads()
+    )
+    if case.splash:
+        options["splash_mask"] = attnkit.SplashMask.local(
+            (case.q_length, case.kv_length), _window(case), case.kv_length - case.q_length
         )
+    else:
+        options["window"] = _window(case)
+    if case.document:
+        ids = torch.arange(case.q_length, dtype=torch.int32, device=device) // case.document
+        options["q_segment_ids"] = options["kv_segment_ids"] = ids.expand(case.batch, -1)
+    if case.block_size:
+        options["layout"], options["block_size"] = case.blocks.to(device), (case.block_size, case.block_size)
+
+    def run(x: Inputs) -> torch.Tensor:
+        options["cu_seqlens_q"] = options["cu_seqlens_k"] = x.starts
+        options["out"] = x.q.new_empty(*x.q.shape[:-1], case.value_size)
+        out: torch.Tensor = attnkit.flash_attention(x.q, x.k, x.v, **options)
+        del options["out"]
         return out
 
     return run
@@ -42,7 +47,7 @@ def ours(case: Case) -> Runner:
 
 def _sdpa(case: Case, backend: SDPBackend) -> Runner | None:
     one_token = case.q_length == 1
-    if case.window or case.packed or (case.causal and not one_token and case.q_length != case.kv_length):
+    if case.sparse or case.packed or (case.causal and not one_token and case.q_length != case.kv_length):
         return None
 
     def run(x: Inputs) -> torch.Tensor:
@@ -71,7 +76,7 @@ def _flash_attention_2(case: Case) -> Runner | None:
 
 
 def _flash_attention_3(case: Case) -> Runner | None:
-    if not importlib.util.find_spec("flash_attn_interface"):
+    if case.document or case.block_size or not importlib.util.find_spec("flash_attn_interface"):
         return None
     from flash_attn_interface import flash_attn_func, flash_attn_varlen_func
 
@@ -84,14 +89,16 @@ def _flash_attention_3(case: Case) -> Runner | None:
 
 
 def _flex(case: Case, device: str) -> Runner | None:
-    if not case.window:
+    if not case.sparse:
         return None
-
-    def visible(_b: torch.Tensor, _h: torch.Tensor, i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
-        behind = i + case.kv_length - case.q_length - j
-        return (behind >= 0) & (behind < case.window)
-
-    mask = create_block_mask(visible, None, None, case.q_length, case.kv_length, device=device)
+    planes = (case.batch, case.q_heads) if case.block_size else (None, None)
+    if case.block_size and not (case.causal or case.window):  # whole blocks need no function
+        blocks = case.blocks.to(device)
+        counts, indices = blocks.sum(-1).int(), blocks.int().argsort(dim=-1, descending=True, stable=True).int()
+        lengths = (case.q_length, case.kv_length)
+        mask = BlockMask.from_kv_blocks(0 * counts, indices, counts, indices, case.block_size, seq_lengths=lengths)
+    else:
+        mask = create_block_mask(case.visibility(device), *planes, case.q_length, case.kv_length, device=device)
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     grouped = case.q_heads != case.kv_heads
     return lambda x: compiled(

@@ -41,7 +41,9 @@ static void print_json_case(const scenario *s, const result *r) {
     printf(", \"batch\": %d, \"q_length\": %d, \"kv_length\": %d, \"q_heads\": %d, \"kv_heads\": %d, \"head_size\": %d"
            ", \"value_size\": %d, \"page_size\": %d, \"window\": %d, \"softcap\": %g",
            s->batch, s->q_length, s->kv_length, s->q_heads, s->kv_heads, s->head_size, s->value_size, s->page_size,
-           s->features & LEFT ? s->window_left + 1 : 0, s->softcap);
+           window_of(s), s->softcap);
+    printf(", \"splash\": %s, \"document\": %d, \"block_size\": %d, \"block_percent\": %d", json_flag(s->splash_window),
+           s->document, s->q_block, s->block_percent);
     print_json_lengths("q_lengths", s->q_lengths, s->batch);
     print_json_lengths("kv_lengths", s->kv_lengths, s->batch);
     for (int i = 0; i < NAMED_FEATURES; i++)

@@ -1,11 +1,21 @@
 #include "suite.h"
 
+#include "harness/sparse.h"
+
 #include <math.h>
 
 #define CASE(title, t, b, sq, sk, hq, hkv, d, ...) {title, b, sq, sk, hq, hkv, d, .type = t, .features = __VA_ARGS__}
 
 // llama.cpp's call has f32 queries and 16-bit products.
 #define LLAMA(cache) .k_type = (cache), .compute_type = AK_F16
+
+#define BLOCKS(percent) .q_block = 128, .kv_block = 128, .block_percent = (percent)
+#define DENSITY(type, tokens, heads, percent)                                                                          \
+    CASE("blocks-" #percent, type, 1, tokens, tokens, heads, heads, 128, 0, BLOCKS(percent))
+#define DENSITIES(...)                                                                                                 \
+    CASE_WITHOUT_BLOCKS(__VA_ARGS__), DENSITY(__VA_ARGS__, 1), DENSITY(__VA_ARGS__, 10), DENSITY(__VA_ARGS__, 25),     \
+        DENSITY(__VA_ARGS__, 50), DENSITY(__VA_ARGS__, 100)
+#define CASE_WITHOUT_BLOCKS(type, tokens, heads) CASE("blocks-none", type, 1, tokens, tokens, heads, heads, 128, 0)
 
 #define SEVEN(x) x, x, x, x, x, x, x
 static const int one_long[64] = {SEVEN(500), SEVEN(500), 100000, SEVEN(SEVEN(500))};
@@ -18,6 +28,8 @@ static const scenario cpu_suite[] = {
     CASE("prefill-encoder", AK_F32, 8, 512, 512, 12, 12, 64, 0),
     CASE("prefill-4k-full", AK_F32, 1, 4096, 4096, 8, 8, 128, 0),
     CASE("window-512", AK_F32, 1, 8192, 8192, 8, 8, 128, CAUSAL | LEFT, .window_left = 511),
+    CASE("splash-512", AK_F32, 1, 8192, 8192, 8, 8, 128, 0, .splash_window = 512),
+    DENSITIES(AK_F32, 8192, 4),
     CASE("decode-32k", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR),
     CASE("decode-32k-f16", AK_F16, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR),
     CASE("decode-32k-q8_0", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR, .k_type = AK_Q8_0),
@@ -54,6 +66,9 @@ static const scenario gpu_suite[] = {
     CASE("options-paged", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL, .page_size = 16),
     CASE("options-bias", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL_BIAS),
     CASE("window-1k", AK_BF16, 1, 16384, 16384, 16, 16, 128, CAUSAL | LEFT, .window_left = 1023),
+    CASE("splash-1k", AK_BF16, 1, 16384, 16384, 16, 16, 128, 0, .splash_window = 1024),
+    CASE("documents-1500", AK_BF16, 1, 16384, 16384, 16, 16, 128, CAUSAL, .document = 1500),
+    DENSITIES(AK_BF16, 16384, 16),
     CASE("decode-1k", AK_BF16, 1, 1, 1024, 32, 8, 128, 0),
     CASE("decode-32k", AK_BF16, 1, 1, 32768, 32, 8, 128, 0),
     CASE("decode-128k", AK_BF16, 1, 1, 131072, 32, 8, 128, 0),
@@ -87,15 +102,26 @@ static int kv_length_of(const scenario *s, int b) { return s->kv_lengths ? s->kv
 // The keys that any of the queries `first` to `last` sees.
 static double visible_keys(const scenario *s, int b, int first, int last) {
     double length = kv_length_of(s, b), shift = length - q_length_of(s, b);
-    double begin = s->features & LEFT ? fmax(first + shift - s->window_left, 0) : 0;
-    return fmax((s->features & (CAUSAL | CAUSAL_BIAS) ? last + shift + 1 : length) - begin, 0);
+    double begin = window_of(s)  ? fmax(first + shift + 1 - window_of(s), 0)
+                   : s->document ? first - first % s->document
+                                 : 0;
+    return fmax((s->features & (CAUSAL | CAUSAL_BIAS) || window_of(s) ? last + shift + 1 : length) - begin, 0);
+}
+
+static double share_of_blocks(const scenario *s) {
+    if (!s->q_block) return 1;
+    int rows = (s->q_length - 1) / s->q_block + 1, columns = (s->kv_length - 1) / s->kv_block + 1;
+    double shown = 0, all = (double)s->batch * s->q_heads * rows * columns;
+    for (int row = 0; row < s->batch * s->q_heads * rows; row++)
+        for (int column = 0; column < columns; column++) shown += block_is_shown(s, row / rows, row % rows, column);
+    return shown / all;
 }
 
 double count_flops(const scenario *s) {
     double pairs = 0;
     for (int b = 0; b < s->batch; b++)
         for (int i = 0; i < q_length_of(s, b); i++) pairs += visible_keys(s, b, i, i);
-    return 2 * pairs * s->q_heads * (s->head_size + s->value_size);
+    return 2 * pairs * share_of_blocks(s) * s->q_heads * (s->head_size + s->value_size);
 }
 
 double count_bytes(const scenario *s) {

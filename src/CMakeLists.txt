@@ -2,8 +2,10 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 
 add_library(attnkit SHARED
   dispatch/abi.c dispatch/attention.c dispatch/attention_args.c dispatch/cache.c dispatch/context.c
-  dispatch/indices.c dispatch/memory.c dispatch/merge.c dispatch/module.c dispatch/status.c dispatch/tensor.c
-  cpu/attention.c cpu/backend.c cpu/cache.c cpu/merge.c cpu/threads.c)
+  dispatch/indices.c dispatch/memory.c dispatch/merge.c dispatch/module.c dispatch/packing.c dispatch/sparse_args.c
+  dispatch/splash.c dispatch/status.c dispatch/tensor.c dispatch/workspace.c
+  mask/algebra.c mask/compile.c
+  cpu/attention.c cpu/backend.c cpu/cache.c cpu/merge.c cpu/packing.c cpu/threads.c)
 add_library(attnkit::attnkit ALIAS attnkit)
 attnkit_add_isa_sources(attnkit cpu/decode.c cpu/isa.c cpu/prefill.c)
 target_include_directories(attnkit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)

@@ -41,7 +41,7 @@ foreach(name cases random known_answers decode)
   endforeach()
 endforeach()
 
-foreach(name bad_input hosting serving)
+foreach(name bad_input hosting packing serving sparse)
   add_test_program(${name})
   add_test_on(${name} cpu cpu ATTNKIT_BACKEND=cpu)
   add_gpu_tests(${name})

@@ -34,6 +34,11 @@ static scenario random_scenario(rng *r) {
     if (random_chance(r, percent)) s.q_offset = random_int(r, -40, 40);
     if (random_chance(r, percent)) s.softcap = (float)random_int(r, 1, 30);
     if (!(s.features & PACKED_K) && random_chance(r, 30)) s.page_size = PICK(r, 1, 4, 7, 16, 16, 48, 256);
+    if (random_chance(r, percent + 10)) {
+        s.q_block = PICK(r, 1, 7, 64, 128), s.kv_block = PICK(r, 16, 48, 64, 128);
+        s.block_percent = random_int(r, 0, 100), s.layout_heads = random_int(r, FOR_EACH_HEAD, SHARED_BY_ALL);
+    }
+    s.features |= random_chance(r, 10) ? SPLASH : 0;
     choose_types(r, &s);
     return s;
 }

@@ -22,6 +22,7 @@ extern "C" {
 #define AK_MAX_RANK 4
 #define AK_MAX_HEAD_SIZE 576
 #define AK_MAX_PARTS 32
+#define AK_MAX_MASK_PIECES 256
 
 // The version of the loaded library, which may be newer than AK_VERSION.
 AK_API const char *ak_version(void);
@@ -99,6 +100,73 @@ AK_API void ak_free(const ak_context *context, void *memory);
 AK_API ak_status ak_copy(const ak_context *context, void *to, const void *from, uint64_t bytes, void *stream);
 AK_API ak_status ak_synchronize(const ak_context *context, void *stream);
 
+// ---- Sparsity ----
+
+// Query i stands at p = i + offset. It sees key j:
+typedef enum ak_mask_kind {
+    AK_MASK_CAUSAL = 1,    // if j <= p
+    AK_MASK_LOCAL = 2,     // if p - left <= j <= p + right; a negative side is no bound
+    AK_MASK_CHUNKED = 3,   // if floor(j / size) == floor(p / size)
+    AK_MASK_PREFIX_LM = 4, // if j < size or j <= p
+    AK_MASK_KEYS = 5,      // if j < size
+    AK_MASK_QUERIES = 6,   // if p < size
+    AK_MASK_DENSE = 7,     // if dense[i, j]
+    AK_MASK_CALLBACK = 8,  // if the callback says so
+    AK_MASK_NOT = 9,       // unless `first` shows it
+    AK_MASK_AND = 10,      // if `first` and `second` do
+    AK_MASK_OR = 11,       // if either does
+} ak_mask_kind;
+
+// Fills visible[queries][keys], whose corner is query i and key j. Any result but 0 ends the compilation.
+typedef int32_t ak_mask_callback(void *user, int32_t head, int32_t i, int32_t j, int32_t queries, int32_t keys,
+                                 uint8_t *visible);
+
+typedef struct ak_mask_piece {
+    uint64_t struct_size;
+    int32_t kind; // an ak_mask_kind
+    int32_t offset;
+    int32_t left;
+    int32_t right;
+    int32_t size;
+    int32_t reserved;
+    ak_tensor dense; // [Sq, Sk] bool in host memory; axes of 1 broadcast
+    ak_mask_callback *callback;
+    void *user;
+    const struct ak_mask_piece *first;
+    const struct ak_mask_piece *second;
+} ak_mask_piece;
+
+typedef struct ak_splash_args {
+    uint64_t struct_size;
+    int32_t q_length;
+    int32_t kv_length;
+    int64_t heads;                      // 1 for all heads alike, or Hq
+    const ak_mask_piece *const *pieces; // for each, a tree of up to AK_MAX_MASK_PIECES
+} ak_splash_args;
+
+// A mask compiled for a device. It keeps no pointer to its pieces and never changes, so threads and streams may share
+// it.
+typedef struct ak_splash_mask ak_splash_mask;
+
+AK_API ak_status ak_splash_mask_create(const ak_context *context, const ak_splash_args *args, ak_splash_mask **mask);
+AK_API void ak_splash_mask_destroy(ak_splash_mask *mask);
+// The share of pairs that are visible.
+AK_API double ak_splash_mask_density(const ak_splash_mask *mask);
+// Fills pixels[height][width] on the host with the visible share of each one's pairs, in 255ths, rounded up.
+AK_API ak_status ak_splash_mask_draw(const ak_splash_mask *mask, int32_t head, int32_t height, int32_t width,
+                                     uint8_t *pixels);
+
+// Which blocks of queries see which blocks of keys, as `blocks` or as `counts` with `indices`. The tensors' first axes
+// are [B or 1, Hq or Hkv or 1, ceil(Sq / q_block)]. They lie where q does, and may change from call to call.
+typedef struct ak_layout_args {
+    uint64_t struct_size;
+    int32_t q_block;   // 1 or more
+    int32_t kv_block;  // a multiple of 16
+    ak_tensor blocks;  // [.., ceil(Sk / kv_block)] bool
+    ak_tensor counts;  // [..] i32: how many of a row's indices count
+    ak_tensor indices; // [.., most] i32: key blocks in any order, none twice
+} ak_layout_args;
+
 // ---- Attention ----
 
 typedef enum ak_align {
@@ -164,10 +232,15 @@ typedef struct ak_attention_args {
     ak_tensor kv_valid;       // [B, Sk] bool
     ak_tensor key_limits;     // [B, Sq]: j < key_limits[b, i]
     ak_tensor mask;           // [B, Hq, Sq, Sk] bool; axes of 1 broadcast
+    const ak_splash_mask *splash_mask;
+    const ak_layout_args *layout;
 } ak_attention_args;
 
 // Exact attention in linear memory. On a GPU it only enqueues work, so a graph can capture it.
 AK_API ak_status ak_flash_attention(const ak_context *context, const ak_attention_args *args);
+// The same, but they insist on splash_mask and on layout.
+AK_API ak_status ak_splash_attention(const ak_context *context, const ak_attention_args *args);
+AK_API ak_status ak_blocksparse_attention(const ak_context *context, const ak_attention_args *args);
 
 // What a call with these arguments would use, worked out without reading any tensor. Either result may be
 // NULL. The kernel's name is for people to read, and is never freed.
@@ -205,6 +278,32 @@ typedef struct ak_merge_args {
 
 // Combines results over disjoint sets of keys into the result over them all. Give a sink to one part only.
 AK_API ak_status ak_merge_attention(const ak_context *context, const ak_merge_args *args);
+
+// ---- Packing ----
+
+// Tensors are of any one type without blocks, and have up to two more axes for each token, the last of them dense.
+typedef struct ak_pack_args {
+    uint64_t struct_size;
+    ak_tensor padded;     // [B, S, ...]
+    ak_tensor packed;     // [T, ...]
+    ak_tensor cu_seqlens; // [B + 1] i32, from 0. ak_pack writes it where `valid` is given
+    ak_tensor valid;      // [B, S] bool, optional. Without it a sequence's tokens are its first ones
+    void *stream;
+} ak_pack_args;
+
+// Rows of the result that get no token become zeros.
+AK_API ak_status ak_pack(const ak_context *context, const ak_pack_args *args);
+AK_API ak_status ak_unpack(const ak_context *context, const ak_pack_args *args);
+
+typedef struct ak_pad_args {
+    uint64_t struct_size;
+    ak_tensor x;   // [B, S, ...]
+    ak_tensor out; // [B, S or more, ...]
+    double value;  // of the added tokens; segment ids want -1
+    void *stream;
+} ak_pad_args;
+
+AK_API ak_status ak_pad(const ak_context *context, const ak_pad_args *args);
 
 #ifdef __cplusplus
 }

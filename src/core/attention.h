@@ -33,6 +33,26 @@ typedef struct ak_side {
     ak_table positions, segments, valid;
 } ak_side;
 
+// Cells of a splash mask, from `begin` up to `end`, that all show the same tile. Tile 0 stands for a whole one.
+typedef struct ak_run {
+    int32_t begin, end, tile;
+} ak_run;
+
+typedef struct ak_splash {
+    const int32_t *row_starts; // the first run of each row of cells, and the end of the last
+    const ak_run *runs;
+    const uint64_t *tiles; // a word for each query
+    int32_t head_rows;     // 0 where all heads share them
+} ak_splash;
+
+// A back end first turns the caller's booleans or lists into `bits`, [batch][heads][rows][row_words].
+typedef struct ak_layout {
+    ak_pairs blocks, counts;
+    ak_divisor q_block, stripes, shared_by; // the stripes of a key block, and the query heads of one of `heads`
+    int32_t batch, heads, rows, columns, key_blocks, row_words;
+    uint64_t *bits;
+} ak_layout;
+
 typedef struct ak_attention {
     int32_t batch, q_heads, kv_heads, group, head_size, value_size, compute_type;
     ak_rows q, k, v, out, lse;
@@ -50,6 +70,8 @@ typedef struct ak_attention {
     ak_divisor causal_block, chunk;
     ak_table key_limits;
     bool align_end, batch_invariant;
+    ak_splash splash;
+    ak_layout layout;
 } ak_attention;
 
 AK_INLINE const char *ak_entry(const ak_table *table, int32_t outer, int32_t inner) {

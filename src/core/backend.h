@@ -4,6 +4,7 @@
 #include "core/cache.h"
 #include "core/error.h"
 #include "core/merge.h"
+#include "core/packing.h"
 
 typedef struct ak_device {
     int32_t index;
@@ -52,6 +53,7 @@ typedef struct ak_backend_table {
     ak_status (*attention)(const ak_call *call, const ak_attention *problem);
     ak_status (*merge)(const ak_call *call, const ak_merge *problem);
     ak_status (*write_cache)(const ak_call *call, const ak_cache_write *problem);
+    ak_status (*repack)(const ak_call *call, const ak_packing *problem);
 } ak_backend_table;
 
 // The one symbol that a GPU module exports. It gives a table for each family of devices, and then NULL.

@@ -25,7 +25,7 @@ typedef struct job {
     int threads;
     int32_t task_rows;
     int64_t scratch_bytes, piece_floats;
-    int64_t scratch_offset, partials_offset, workspace_bytes;
+    int64_t scratch_offset, partials_offset, layout_offset, workspace_bytes;
     char *workspace; // starts with the cut of each sequence, and one for the totals
 } job;
 
@@ -65,6 +65,7 @@ static job plan_job(const ak_device *device, const ak_attention *p) {
     ak_reserve(&j.workspace_bytes, ((int64_t)p->batch + 1) * (int64_t)sizeof(cut));
     j.scratch_offset = ak_reserve(&j.workspace_bytes, j.threads * j.scratch_bytes);
     j.partials_offset = ak_reserve(&j.workspace_bytes, most_partials(&j) * j.piece_floats * (int64_t)sizeof(float));
+    j.layout_offset = ak_reserve(&j.workspace_bytes, ak_layout_words(&p->layout) * (int64_t)sizeof(uint64_t));
     return j;
 }
 
@@ -176,14 +177,25 @@ static void merge_heads(const void *opaque, int64_t first, int64_t end) {
     }
 }
 
+static void fill_words(const void *layout, int64_t first, int64_t end) {
+    for (int64_t n = first; n < end; n++) ((const ak_layout *)layout)->bits[n] = ak_layout_word(layout, n);
+}
+
+void ak_cpu_fill_layout(int threads, const ak_layout *layout) {
+    ak_run_ranges(threads, ak_layout_words(layout), 64, fill_words, layout);
+}
+
 ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *problem) {
     job j = plan_job(device, problem);
     return (ak_plan){kernel_for(&j, problem->queries.max_length)->name, j.workspace_bytes};
 }
 
 ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem) {
-    job j = plan_job(call->device, problem);
+    ak_attention own = *problem;
+    job j = plan_job(call->device, &own);
     j.workspace = call->workspace;
+    own.layout.bits = (uint64_t *)(j.workspace + j.layout_offset);
+    ak_cpu_fill_layout(j.threads, &own.layout);
     cut *cuts = (cut *)j.workspace, *totals = cuts + problem->batch;
     cut_sequences(&j, cuts);
     ak_run_tasks(j.threads, totals->first_task, run_task, &j);

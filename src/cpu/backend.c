@@ -75,4 +75,5 @@ const ak_backend_table ak_cpu_table = {
     .attention = ak_cpu_attention,
     .merge = ak_cpu_merge,
     .write_cache = ak_cpu_write_cache,
+    .repack = ak_cpu_repack,
 };

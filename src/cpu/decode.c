@@ -111,6 +111,7 @@ static void apply_rules(vec *vectors, const quad *u, const ak_attention_task *ta
         for (int j = 0; j < count; j++)
             scores[j * QUAD + r] = terms[j] == -INFINITY ? terms[j] : scores[j * QUAD + r] + terms[j];
     }
+    if (marks.sparse & AK_SOME_ALTERED) hide_sparse(scores, QUAD, QUAD, task, &u->queries, keys);
     if (marks.tokens & AK_SOME_ALTERED) hide_unseen(scores, QUAD, QUAD, task, &u->queries, keys);
     for (int i = count * QUAD; i < STEP_KEYS * QUAD; i++) scores[i] = -INFINITY;
 }
@@ -217,10 +218,14 @@ static void run(const ak_attention_task *task, char *scratch) {
         advance(&k, task, next), advance(&v, task, next);
         for (int h = 0; h < heads; h++) {
             stream k_rows, v_rows;
-            open_stream(&k_rows, &k, h, heads), open_stream(&v_rows, &v, h, heads);
+            bool open = false;
             for (quad *u = quads + h * each; u < quads + (h + 1) * each; u++) {
-                tile_marks marks = mark_tile(&of_head[h], &u->queries, keys);
+                ak_range shown = keys;
+                tile_marks marks = mark_tile(&of_head[h], &u->queries, &shown);
                 if (!is_visible(marks)) continue;
+                if (shown.end - shown.begin != keys.end - keys.begin)
+                    marks.sparse = marks.tokens = marks.dense = AK_MIXED;
+                if (!open) open_stream(&k_rows, &k, h, heads), open_stream(&v_rows, &v, h, heads), open = true;
                 vec scores[STEP_VECTORS];
                 score(scores, u->q, &k_rows);
                 apply_rules(scores, u, &of_head[h], keys, marks);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/merge.h"
-#include "core/visibility.h"
+#include "core/sparsity.h"
 
 // Some query rows of some KV heads, against some keys. Row r of a KV head is token r / group of query head
 // kv_head * group + r % group.

@@ -7,3 +7,6 @@ ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *probl
 ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem);
 ak_status ak_cpu_merge(const ak_call *call, const ak_merge *problem);
 ak_status ak_cpu_write_cache(const ak_call *call, const ak_cache_write *problem);
+ak_status ak_cpu_repack(const ak_call *call, const ak_packing *problem);
+
+void ak_cpu_fill_layout(int threads, const ak_layout *layout);

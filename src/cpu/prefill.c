@@ -103,6 +103,7 @@ static void apply_rules(panel_row *scores, const tile *t, const ak_attention_tas
         for (int v = 0; v < t->vectors; v++) scores[j][v] = cap_scores(scores[j][v], p->softcap);
     if (p->alibi_slopes.data) apply_alibi((float *)scores, PANEL_WIDTH, lanes, task, &t->queries, keys);
     if (marks.dense & AK_SOME_ALTERED) add_dense_terms(scores, t, task, keys);
+    if (marks.sparse & AK_SOME_ALTERED) hide_sparse((float *)scores, PANEL_WIDTH, lanes, task, &t->queries, keys);
     if (marks.tokens & AK_SOME_ALTERED) hide_unseen((float *)scores, PANEL_WIDTH, lanes, task, &t->queries, keys);
 }
 
@@ -184,7 +185,7 @@ static void run(const ak_attention_task *task, char *scratch) {
         bool packed = false;
         for (tile *t = tiles; t < tiles + tile_count; t++) {
             ak_range keys = ak_intersect(wanted, t->queries.reach);
-            tile_marks marks = mark_tile(task, &t->queries, keys);
+            tile_marks marks = mark_tile(task, &t->queries, &keys);
             if (!is_visible(marks)) continue;
             if (!packed) {
                 pack(&block.k, task, &p->k, p->head_size, wanted);

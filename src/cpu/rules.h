@@ -12,6 +12,7 @@ typedef struct query_lanes {
     int count;
     ak_query_span span;
     ak_range reach;
+    ak_patch patch;
     int32_t token[PANEL_WIDTH], head[PANEL_WIDTH];
     int32_t position[PANEL_WIDTH], first[PANEL_WIDTH], last[PANEL_WIDTH], limit[PANEL_WIDTH], segment[PANEL_WIDTH];
     float slope[PANEL_WIDTH];
@@ -36,6 +37,10 @@ static inline void gather_queries(query_lanes *q, const ak_attention_task *task,
     q->count = count;
     q->span = ak_span_of_queries(p, &task->sequence, q->token[0], token);
     q->reach = ak_intersect(ak_reach(p, &q->span), task->keys);
+    bool wraps = q->token[0] != token;
+    q->patch = (ak_patch){task->sequence.index, wraps ? task->kv_head * p->group : q->head[0],
+                          wraps ? (task->kv_head + 1) * p->group - 1 : q->head[count - 1], q->token[0], token};
+    q->reach = ak_intersect(q->reach, ak_sparse_reach(p, q->patch));
 }
 
 static inline ak_key_span span_of_keys(const ak_attention_task *task, ak_range keys) {
@@ -85,15 +90,35 @@ static inline int mark_dense(const ak_attention_task *task, const query_lanes *q
 
 // The marks of a tile, kept apart for the two passes that may follow.
 typedef struct tile_marks {
-    int tokens, dense;
+    int tokens, sparse, dense;
 } tile_marks;
 
-static inline tile_marks mark_tile(const ak_attention_task *task, const query_lanes *q, ak_range keys) {
-    if (keys.begin >= keys.end) return (tile_marks){0, 0};
-    ak_key_span span = span_of_keys(task, keys);
-    int tokens = ak_mark_tile(&q->span, &span);
-    bool reads_dense = tokens & AK_SOME_VISIBLE && ak_has_dense_rules(task->problem);
-    return (tile_marks){tokens, reads_dense ? mark_dense(task, q, keys) : AK_SOME_VISIBLE};
+// Also drops hidden cells from both ends of the keys.
+static inline int mark_sparse(const ak_attention *p, const query_lanes *q, ak_range *keys) {
+    ak_range shown = {INT32_MAX, 0};
+    int marks = 0, gap = 0;
+    for (int32_t cell = keys->begin / AK_CELL; cell <= (keys->end - 1) / AK_CELL; cell++) {
+        int own = (int)(ak_sparse_marks(p, q->patch, cell / AK_WORD_CELLS) >> cell % AK_WORD_CELLS * 2 & AK_MIXED);
+        ak_range range = {cell * AK_CELL, (int32_t)ak_min64((cell + INT64_C(1)) * AK_CELL, INT32_MAX)};
+        if (own & AK_SOME_VISIBLE)
+            marks |= own | gap, shown = ak_join_ranges(shown, range);
+        else if (marks)
+            gap = own;
+    }
+    *keys = ak_intersect(*keys, shown);
+    return marks;
+}
+
+// It may narrow the keys to those that are worth a look.
+static inline tile_marks mark_tile(const ak_attention_task *task, const query_lanes *q, ak_range *keys) {
+    const ak_attention *p = task->problem;
+    tile_marks marks = {0, AK_SOME_VISIBLE, AK_SOME_VISIBLE};
+    if (keys->begin < keys->end && ak_is_sparse(p)) marks.sparse = mark_sparse(p, q, keys);
+    if (keys->begin >= keys->end) return marks;
+    ak_key_span span = span_of_keys(task, *keys);
+    marks.tokens = ak_mark_tile(&q->span, &span);
+    if (marks.tokens & AK_SOME_VISIBLE && ak_has_dense_rules(p)) marks.dense = mark_dense(task, q, *keys);
+    return marks;
 }
 
 AK_INLINE bool is_visible(tile_marks marks) { return marks.tokens & marks.dense & AK_SOME_VISIBLE; }
@@ -117,6 +142,19 @@ AK_INLINE void hide_unseen(float *restrict scores, int width, int lanes, const a
             ak_query query = {0, q->first[lane], q->last[lane], q->limit[lane], q->segment[lane]};
             scores[lane] = ak_sees(query, key) ? scores[lane] : -INFINITY;
         }
+    }
+}
+
+AK_INLINE void hide_sparse(float *restrict scores, int width, int lanes, const ak_attention_task *task,
+                           const query_lanes *q, ak_range keys) {
+    uint32_t shown[2][PANEL_WIDTH];
+    for (int32_t j = keys.begin; j < keys.end; j++, scores += width) {
+        for (int lane = 0; lane < lanes && (j == keys.begin || j % AK_CELL == 0); lane++) {
+            uint64_t bits = ak_sparse_bits(task->problem, q->patch.b, q->head[lane], q->token[lane], j / AK_CELL);
+            shown[0][lane] = (uint32_t)bits, shown[1][lane] = (uint32_t)(bits >> 32);
+        }
+        for (int lane = 0; lane < lanes; lane++)
+            scores[lane] = shown[j / 32 % 2][lane] >> j % 32 & 1 ? scores[lane] : -INFINITY;
     }
 }
 

@@ -54,14 +54,34 @@ DEVICE void await_previous_kernel() {
 
 DEVICE uint32_t shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Starts filling 16 aligned bytes with the first `count` at `from`, and then zeros.
-DEVICE void copy_start_async(void *to, const void *from, int count) {
+// What came by shuffle stays in a register. The compiler would work this address out anew at every use.
+DEVICE char *pinned_shared() {
+    return static_cast<char *>(__cvta_shared_to_generic(from_lane(shared_address(block_memory), 0)));
+}
+
+// Starts filling 16 aligned bytes with the first `count` at `from`, a multiple of 4, and then zeros. It is for data
+// that is read only once. Rows that do not lie kInLines of the cache go through L1, which merges their requests.
+template <bool kInLines> DEVICE void stream_async(void *to, const void *from, int count, bool wanted) {
 #if AK_BEFORE_SM80
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < 4 && wanted; i++)
         static_cast<uint32_t *>(to)[i] = 4 * i < count ? static_cast<const uint32_t *>(from)[i] : 0;
 #else
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(count)
-                 : "memory");
+#define AK_STREAM(level, fetch)                                                                                        \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." level ".shared.global" fetch                     \
+                 " [%0], [%1], 16, %2; }" ::"r"(shared_address(to)),                                                   \
+                 "l"(from), "r"(count), "r"(int{wanted})                                                               \
+                 : "memory")
+#ifndef QHINT
+#define QHINT ".L2::128B"
+#endif
+#ifndef LEVEL
+#define LEVEL "cg"
+#endif
+    if constexpr (kInLines)
+        AK_STREAM(LEVEL, ".L2::256B");
+    else
+        AK_STREAM("ca", QHINT);
+#undef AK_STREAM
 #endif
 }
 
@@ -70,11 +90,11 @@ DEVICE void copy_async(void *to, const void *from, bool real) {
 #if AK_BEFORE_SM80
     *static_cast<uint4 *>(to) = real ? *static_cast<const uint4 *>(from) : uint4{};
 #else
-    copy_start_async(to, from, real ? 16 : 0);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(real ? 16 : 0)
+                 : "memory");
 #endif
 }
-
-DEVICE void prefetch(const void *address) { asm volatile("prefetch.L1 [%0];" ::"l"(address)); }
 
 DEVICE void close_copy_batch() {
 #if !AK_BEFORE_SM80

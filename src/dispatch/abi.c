@@ -21,6 +21,35 @@ AT(ak_context_args, threads, 16);
 AT(ak_context_args, checked, 20);
 SIZE(ak_context_args, 24);
 
+AT(ak_mask_piece, struct_size, 0);
+AT(ak_mask_piece, kind, 8);
+AT(ak_mask_piece, offset, 12);
+AT(ak_mask_piece, left, 16);
+AT(ak_mask_piece, right, 20);
+AT(ak_mask_piece, size, 24);
+AT(ak_mask_piece, reserved, 28);
+AT(ak_mask_piece, dense, 32);
+AT(ak_mask_piece, callback, 112);
+AT(ak_mask_piece, user, 120);
+AT(ak_mask_piece, first, 128);
+AT(ak_mask_piece, second, 136);
+SIZE(ak_mask_piece, 144);
+
+AT(ak_splash_args, struct_size, 0);
+AT(ak_splash_args, q_length, 8);
+AT(ak_splash_args, kv_length, 12);
+AT(ak_splash_args, heads, 16);
+AT(ak_splash_args, pieces, 24);
+SIZE(ak_splash_args, 32);
+
+AT(ak_layout_args, struct_size, 0);
+AT(ak_layout_args, q_block, 8);
+AT(ak_layout_args, kv_block, 12);
+AT(ak_layout_args, blocks, 16);
+AT(ak_layout_args, counts, 96);
+AT(ak_layout_args, indices, 176);
+SIZE(ak_layout_args, 256);
+
 AT(ak_attention_args, struct_size, 0);
 AT(ak_attention_args, q, 8);
 AT(ak_attention_args, k, 88);
@@ -65,7 +94,9 @@ AT(ak_attention_args, q_valid, 1696);
 AT(ak_attention_args, kv_valid, 1776);
 AT(ak_attention_args, key_limits, 1856);
 AT(ak_attention_args, mask, 1936);
-SIZE(ak_attention_args, 2016);
+AT(ak_attention_args, splash_mask, 2016);
+AT(ak_attention_args, layout, 2024);
+SIZE(ak_attention_args, 2032);
 
 AT(ak_cache_args, struct_size, 0);
 AT(ak_cache_args, k, 8);
@@ -86,4 +117,19 @@ AT(ak_merge_args, out, 32);
 AT(ak_merge_args, lse, 112);
 AT(ak_merge_args, stream, 192);
 SIZE(ak_merge_args, 200);
+
+AT(ak_pack_args, struct_size, 0);
+AT(ak_pack_args, padded, 8);
+AT(ak_pack_args, packed, 88);
+AT(ak_pack_args, cu_seqlens, 168);
+AT(ak_pack_args, valid, 248);
+AT(ak_pack_args, stream, 328);
+SIZE(ak_pack_args, 336);
+
+AT(ak_pad_args, struct_size, 0);
+AT(ak_pad_args, x, 8);
+AT(ak_pad_args, out, 88);
+AT(ak_pad_args, value, 168);
+AT(ak_pad_args, stream, 176);
+SIZE(ak_pad_args, 184);
 #endif

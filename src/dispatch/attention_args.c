@@ -1,6 +1,7 @@
 #include "dispatch/attention_args.h"
 
 #include "dispatch/fields.h"
+#include "dispatch/sparse_args.h"
 
 static ak_status read_rows(const ak_attention_args *args, ak_operands *operands, ak_attention *p) {
     const int rows = AK_REQUIRED | AK_DENSE_ROWS;
@@ -116,11 +117,10 @@ static int64_t declared_length(int32_t bound, bool ragged, const ak_side *side) 
     return ragged && bound ? bound : side->tokens;
 }
 
-static ak_pairs pairs_of(const ak_tensor *t) {
-    return (ak_pairs){t->data, ak_stride(t, 0), ak_stride(t, 1), ak_stride(t, 2), ak_stride(t, 3), t->type};
-}
-
-static ak_status read_tensor_rules(const ak_attention_args *args, ak_operands *operands, ak_attention *p) {
+static ak_status read_tensor_rules(ak_attention_request *r) {
+    const ak_attention_args *args = &r->args;
+    ak_operands *operands = &r->operands;
+    ak_attention *p = &r->problem;
     bool paged = ak_given(&args->page_table);
     int64_t max_q = declared_length(args->max_q_length, ak_given(&args->cu_seqlens_q), &p->queries);
     int64_t max_kv = declared_length(args->max_kv_length, paged || ak_given(&args->cu_seqlens_k), &p->keys);
@@ -140,17 +140,23 @@ static ak_status read_tensor_rules(const ak_attention_args *args, ak_operands *o
     TABLE(p->keys.valid, kv_valid, AK_BOOL, keys, 0);
     CHECK(bias, AK_FLOATS, pairs, AK_BROADCASTS);
     CHECK(mask, AK_ONLY(AK_BOOL), pairs, AK_BROADCASTS);
-    p->bias = pairs_of(&args->bias);
-    p->mask = pairs_of(&args->mask);
-    return AK_OK;
+    p->bias = ak_pairs_of(&args->bias);
+    p->mask = ak_pairs_of(&args->mask);
+    if (args->splash_mask) AK_TRY(ak_read_splash(r->context, args->splash_mask, pairs, &p->splash));
+    if (!args->layout) return AK_OK;
+    AK_TRY(ak_read_args(&r->layout, sizeof r->layout, args->layout));
+    return ak_read_layout(&r->layout, operands, pairs, p);
 }
 
-ak_status ak_make_attention(const ak_attention_args *args, ak_operands *operands, ak_attention *problem) {
-    *problem = (ak_attention){.batch_invariant = args->batch_invariant};
-    operands->count = 0;
-    AK_TRY(read_rows(args, operands, problem));
-    AK_TRY(read_sequences(args, operands, problem));
-    AK_TRY(read_scores(args, operands, problem));
-    AK_TRY(read_position_rules(args, problem));
-    return read_tensor_rules(args, operands, problem);
+ak_status ak_read_attention(ak_attention_request *r, const ak_context *context, const ak_attention_args *args) {
+    AK_TRY(ak_resolve_context(&context));
+    AK_TRY(ak_read_args(&r->args, sizeof r->args, args));
+    r->context = context;
+    r->problem = (ak_attention){.batch_invariant = r->args.batch_invariant};
+    r->operands.count = 0;
+    AK_TRY(read_rows(&r->args, &r->operands, &r->problem));
+    AK_TRY(read_sequences(&r->args, &r->operands, &r->problem));
+    AK_TRY(read_scores(&r->args, &r->operands, &r->problem));
+    AK_TRY(read_position_rules(&r->args, &r->problem));
+    return read_tensor_rules(r);
 }

@@ -1,6 +1,18 @@
+// From the caller's arguments to a checked attention problem.
 #pragma once
 
 #include "dispatch/tensor.h"
 
-// Checks all that can be checked without reading a tensor, and turns the arguments into a problem.
-ak_status ak_make_attention(const ak_attention_args *args, ak_operands *operands, ak_attention *problem);
+// The operands point into the copies of the caller's structs.
+typedef struct ak_attention_request {
+    const ak_context *context;
+    ak_attention_args args;
+    ak_layout_args layout;
+    ak_operands operands;
+    ak_attention problem;
+} ak_attention_request;
+
+// It reads no tensor.
+ak_status ak_read_attention(ak_attention_request *request, const ak_context *context, const ak_attention_args *args);
+
+static inline bool ak_has_no_rows(const ak_attention *p) { return !p->batch || !p->q_heads || !p->queries.max_length; }

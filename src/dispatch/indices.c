@@ -5,17 +5,16 @@
 
 #include <stdlib.h>
 
-ak_status ak_mirror_table(ak_mirror *mirror, ak_table *table) {
-    if (!table->data || mirror->context->backend == AK_BACKEND_CPU) return AK_OK;
+ak_status ak_mirror_data(ak_mirror *mirror, const char **data) {
+    if (!*data || mirror->context->backend == AK_BACKEND_CPU) return AK_OK;
     int64_t span = 1;
     for (int i = 0; i < mirror->operands->count; i++)
-        if (mirror->operands->list[i].tensor->data == table->data)
-            span = ak_max64(span, mirror->operands->list[i].span);
+        if (mirror->operands->list[i].tensor->data == *data) span = ak_max64(span, mirror->operands->list[i].span);
     char *copy = malloc((size_t)span);
     if (!copy) return AK_REFUSE(AK_OUT_OF_MEMORY, "no host memory to check an index tensor of %" PRId64 " bytes", span);
     mirror->copies[mirror->count++] = copy;
-    AK_TRY(ak_copy(mirror->context, copy, table->data, (uint64_t)span, mirror->stream));
-    table->data = copy;
+    AK_TRY(ak_copy(mirror->context, copy, *data, (uint64_t)span, mirror->stream));
+    *data = copy;
     return AK_OK;
 }
 
@@ -23,8 +22,8 @@ void ak_close_mirror(ak_mirror *mirror) {
     while (mirror->count) free(mirror->copies[--mirror->count]);
 }
 
-static ak_status check_side(const ak_side *side, int32_t batch, const char *starts, const char *lengths,
-                            const char *bound) {
+ak_status ak_check_side(const ak_side *side, int32_t batch, const char *starts, const char *lengths,
+                        const char *bound) {
     for (int32_t b = 0; b < batch && ak_is_ragged(side); b++) {
         int32_t start = ak_int_at(&side->starts, 0, b, 0), end = ak_int_at(&side->starts, 0, b + 1, side->max_length);
         AK_REQUIRE(start >= 0 && start <= side->tokens, "%s[%d] is %d; expected 0 to %d", starts, b, start,
@@ -61,8 +60,8 @@ ak_status ak_check_attention_indices(ak_mirror *mirror, ak_attention problem) {
     ak_table *tables[] = {&p->queries.starts, &p->queries.lengths, &p->queries.positions,
                           &p->keys.starts,    &p->keys.lengths,    &p->page_table};
     for (size_t i = 0; i < AK_COUNT(tables); i++) AK_TRY(ak_mirror_table(mirror, tables[i]));
-    AK_TRY(check_side(&p->queries, p->batch, "cu_seqlens_q", "q_lengths", "max_q_length"));
-    AK_TRY(check_side(&p->keys, p->batch, "cu_seqlens_k", "kv_lengths", "max_kv_length"));
+    AK_TRY(ak_check_side(&p->queries, p->batch, "cu_seqlens_q", "q_lengths", "max_q_length"));
+    AK_TRY(ak_check_side(&p->keys, p->batch, "cu_seqlens_k", "kv_lengths", "max_kv_length"));
     for (int32_t b = 0; b < p->batch && p->page_table.data; b++) AK_TRY(check_pages(p, b));
     return AK_OK;
 }

@@ -22,8 +22,13 @@ typedef struct ak_mirror {
         AK_TRY(checked);                                                                                               \
     } while (0)
 
-// Points the table at memory that the host can read, until the mirror is closed.
-ak_status ak_mirror_table(ak_mirror *mirror, ak_table *table);
+// Points at a copy of an operand that the host can read, until the mirror is closed.
+ak_status ak_mirror_data(ak_mirror *mirror, const char **data);
+static inline ak_status ak_mirror_table(ak_mirror *mirror, ak_table *table) {
+    return ak_mirror_data(mirror, &table->data);
+}
 void ak_close_mirror(ak_mirror *mirror);
 
+// The texts name the fields, for messages.
+ak_status ak_check_side(const ak_side *side, int32_t batch, const char *starts, const char *lengths, const char *bound);
 ak_status ak_check_attention_indices(ak_mirror *mirror, ak_attention problem);

@@ -167,3 +167,7 @@ ak_table ak_table_of(const ak_tensor *tensor) {
     if (!tensor->data || is_empty(tensor)) return (ak_table){0};
     return (ak_table){tensor->data, ak_stride(tensor, tensor->rank - 2), ak_stride(tensor, tensor->rank - 1)};
 }
+
+ak_pairs ak_pairs_of(const ak_tensor *t) {
+    return (ak_pairs){t->data, ak_stride(t, 0), ak_stride(t, 1), ak_stride(t, 2), ak_stride(t, 3), t->type};
+}

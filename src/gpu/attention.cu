@@ -9,6 +9,7 @@ namespace ak {
 namespace {
 
 struct Route {
+    ak_attention p;
     TileMap map;
     DecodePlan decode;
     Staging staging = {};
@@ -16,9 +17,9 @@ struct Route {
     ak_plan plan = {};
     char *prefill_workspace = nullptr;
 
-    Route(const ak_device &device, const ak_attention &p, char *workspace) {
+    Route(const ak_device &device, const ak_attention &problem, char *workspace) : p(problem) {
         Workspace room = {workspace};
-        map = TileMap::of(p, room);
+        map = plan_marks(p, room);
         decode = DecodePlan::of(device, p, room);
         plan.kernel = decode.name;
         if (decode.tokens < p.queries.max_length) {
@@ -44,13 +45,13 @@ ak_plan plan_attention(const ak_device *device, const ak_attention *problem) {
 ak_status run_attention(const ak_call &call, const ak_attention &problem) {
     Route route(*call.device, problem, call.workspace);
     AK_TRY(check_items(route.decode.blocks(), call.error));
-    AK_TRY(fill_tile_map(call, problem, route.map));
+    AK_TRY(fill_tile_map(call, route.p, route.map));
     if (route.prefill.run) {
         AK_TRY(route.staging.run(call, problem, route.decode.tokens));
         ak_call own = {call.device, call.stream, route.prefill_workspace, call.error};
         AK_TRY(route.prefill.run(own, {route.staging.staged, route.map, route.decode.tokens}));
     }
-    return route.decode.tokens ? route.decode.run(call, {problem, route.map}) : AK_OK;
+    return route.decode.tokens ? route.decode.run(call, {route.p, route.map}) : AK_OK;
 }
 
 } // namespace ak

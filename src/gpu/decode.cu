@@ -65,13 +65,16 @@ Lodging lodging_for(const ak_attention &p, const ak_rows &rows, int size, int32_
     return {copied ? rows.type : operand, copied, bytes};
 }
 
+bool fills(const Kernel &kernel, const DecodeLayout &l, const ak_attention &p) {
+    return p.head_size == kernel.width && (l.v_in_k || p.value_size == kernel.width);
+}
+
 bool suits(const Kernel &kernel, const DecodeLayout &l, const ak_attention &p, int32_t type) {
     if (kernel.type != type || p.head_size > kernel.width || p.value_size > ak_min(kernel.width, 4 * kSliceWidth))
         return false;
-    bool filled = p.head_size == kernel.width && p.value_size == kernel.width;
-    if (kernel.format != AK_NONE && (TileMap::needed(p) || p.softcap != 0 || p.alibi_slopes.data)) return false;
+    if (kernel.format != AK_NONE && (has_marks(p) || p.softcap != 0 || p.alibi_slopes.data)) return false;
     return kernel.format == AK_NONE || (l.k.copied && l.v.copied && l.k.type == kernel.format &&
-                                        l.v.type == kernel.format && (filled || kernel.format == type));
+                                        l.v.type == kernel.format && (fills(kernel, l, p) || kernel.format == type));
 }
 
 // Fills in the shared memory of a layout whose warps are chosen. Returns how many blocks fit a multiprocessor.
@@ -106,6 +109,8 @@ int shape_block(DecodePlan &plan, const ak_device &device, const ak_attention &p
     l.direct_q = p.q.type == type && l.k.type == type && is_aligned(p.q, p.head_size);
     while (!suits(kKernels[plan.kernel], l, p, type))
         if (++plan.kernel == AK_COUNT(kKernels)) return 0;
+    l.in_runs = l.k.copied && l.v.copied && p.page_size.value % 16 == 0 &&
+                (kKernels[plan.kernel].format == AK_NONE || fills(kKernels[plan.kernel], l, p));
     int slices = slices_for(kKernels[plan.kernel].width);
     for (plan.heads = ak_min(p.group, 16 * ak_min(kMostDecodeWarps / slices, 4) / plan.tokens); plan.heads;
          plan.heads--) {

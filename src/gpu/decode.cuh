@@ -30,13 +30,14 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
     static constexpr bool kGeneral = kFormat == AK_NONE;
 
     DEVICE Decode(const DecodeJob &job, const Work &work)
-        : job(job), p(job.problem), layout(job.layout), work(work), shared(dynamic_shared()),
-          group(ak_divide(warp_id(), layout.team)), member(ak_remainder(warp_id(), layout.team)) {}
+        : job(job), p(job.problem), layout(job.layout), work(work), shared(pinned_shared()),
+          group(from_lane(ak_divide(warp_id(), layout.team), 0)),
+          member(from_lane(ak_remainder(warp_id(), layout.team), 0)) {}
 
     DEVICE void run(Walk<kCell, kGeneral> walk, int slot) {
         load_queries<T, kWidth>(job, work, shared);
         SlabLoader<T, kFormat, kWidth> loader(job, work, member);
-        // Lane s remembers the cue of stage s: this warp's first key, and in the low bit whether they are altered.
+        // Lane s remembers the cue of stage s: this warp's first key, and in the low bits the Alterations.
         int cues = 0, key = 0, filled = 0, fill = 0, use = 0;
         bool more = true;
         for (int n = 1 - layout.stages; more || n < filled; n++) {
@@ -85,7 +86,9 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
     // Quantised rows are copied from the multiple of 16 bytes before them, so row r of every slab starts this far in.
     DEVICE auto shifts(const ak_rows &rows) const {
         uint32_t first = reinterpret_cast<uintptr_t>(ak_row(&rows, 0, work.sequence.kv.start, work.kv_head));
-        return [first, step = static_cast<uint32_t>(rows.token)](int r) { return (first + r * step) % 16; };
+        return [first, step = static_cast<uint32_t>(rows.token)](int r) {
+            return static_cast<int>((first + r * step) % 16);
+        };
     }
 
     // Calls visit(tile) with the reader of these rows.
@@ -157,13 +160,13 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
 
     // Mostly no row's reference has to move, which is cheaper to check afterwards.
     DEVICE void weigh(Block (&scores)[1], int cue) {
-        Rules<1> rules(job, work, first_row(), cue & ~1);
+        Rules<1> rules(job, work, first_row(), cue & ~kAnyAlteration);
         Scaling scaling = {1, false};
         if constexpr (kGeneral) {
-            scaling = rules.template apply<true, kPrecise<T>>(scores, cue & 1, [] {});
+            scaling = rules.template apply<true, kPrecise<T>>(scores, cue & kAnyAlteration, [] {});
         } else {
             for_each(scores, [&](float &s, int, int) { s *= unit; });
-            rules.template apply<false>(scores, cue & 1, [] {});
+            rules.template apply<false>(scores, cue & kAnyAlteration, [] {});
         }
         Weigher quickly = softmax.weigher(scaling);
         Block weights = quickly(scores[0]);

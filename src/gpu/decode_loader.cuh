@@ -20,91 +20,92 @@ template <typename T, int32_t kFormat, typename Visit> DEVICE void with_format(c
     visit(Constant<(kFormat == AK_NONE ? kType<T> : kFormat)>{});
 }
 
-DEVICE const char *address_from_lane(const char *address, int lane) {
-    return reinterpret_cast<const char *>(from_lane(reinterpret_cast<unsigned long long>(address), lane));
-}
-
-// Each of 32 lanes finds one of a slab's rows of K or V. Then eight lanes copy a row together.
+// The warps of a team share out a slab's rows, and a few lanes copy each row together.
 template <typename T, int32_t kFormat, int kWidth> class SlabLoader {
   public:
-    DEVICE SlabLoader(const DecodeJob &job, const Work &work, int member) : job(job), work(work) {
-        const ak_rows &rows = finds_v() ? job.problem.v : job.problem.k;
-        first_row = rows.data + work.kv_head * rows.head, outer_stride = rows.batch, token_stride = rows.token;
-#pragma unroll 1
-        for (int turn = member; turn < (job.layout.v_in_k ? 1 : 2) * kTurns; turn += job.layout.team.value)
-            duties |= 1 << turn;
-    }
+    DEVICE SlabLoader(const DecodeJob &job, const Work &work, int member)
+        : p(job.problem), layout(job.layout), work(work), own(member * kRowsAtOnce + lane_id() / kRowLanes),
+          step(layout.team.value * kRowsAtOnce), k(first_share(layout.k, p.k)), v(first_share(layout.v, p.v)) {}
 
     // Rows outside the reach become zeros.
     DEVICE void load(char *slab, int key, ak_range reach) const {
-        const ak_attention &p = job.problem;
-        int row = lane_id() % 16, outer = work.sequence.index,
-            token = work.sequence.kv.start + key + ak_min(row, reach.end - 1 - key);
+        if (!layout.in_runs || key < reach.begin || key > reach.end - 16) return load_any(slab, key, reach);
+        uint32_t outer = 0, token = key;
         if (p.page_table.data)
-            outer = ak_page_at(&p, outer, ak_divide(token, p.page_size)), token = ak_remainder(token, p.page_size);
-        const char *found =
-            first_row + static_cast<uint32_t>(outer) * outer_stride + static_cast<uint32_t>(token) * token_stride;
-        uint32_t real = (1 << ak_clamp(reach.end - key, 0, 16)) - (1 << ak_clamp(reach.begin - key, 0, 16));
-        fill<0>(slab, job.layout.k, found, real);
-        fill<1>(slab, job.layout.v, found, real);
+            outer = ak_page_at(&p, work.sequence.index, ak_divide(key, p.page_size)),
+            token = ak_remainder(key, p.page_size);
+        auto fill = [&](const Lodging &to, const ak_rows &rows, Share share, int r) {
+            share.first += outer * uint64_t(rows.batch) + token * uint64_t(rows.token) + r * rows.token;
+            copy<true>(slab, to, own + r, share);
+        };
+        if (kWidth <= 256 && step == kRowsAtOnce && !layout.v_in_k) { // a warp on its own is worth unrolling
+            unrolled_for (int r = 0; r < 16; r += kRowsAtOnce) fill(layout.k, p.k, k, r);
+            unrolled_for (int r = 0; r < 16; r += kRowsAtOnce) fill(layout.v, p.v, v, r);
+            return;
+        }
+#pragma unroll 1
+        for (int r = 0; own + r < 16; r += step)
+            if (fill(layout.k, p.k, k, r); !layout.v_in_k) fill(layout.v, p.v, v, r);
     }
 
   private:
-    static constexpr int kRowLanes = 8, kRowsAtOnce = kLanes / kRowLanes, kTurns = 16 / kRowsAtOnce;
+    static constexpr int kRowLanes = 8, kRowsAtOnce = kLanes / kRowLanes;
 
-    const DecodeJob &job;
-    const Work &work;
-    const char *first_row;
-    uint64_t outer_stride, token_stride;
-    uint32_t duties = 0; // a bit for each turn of K, then of V, that this member of the team takes
+    static DEVICE int lane_offset() { return lane_id() % kRowLanes * 16; }
 
-    static DEVICE bool finds_v() { return lane_id() / 16 % 2; }
+    // This lane's first chunk of a row, and the bytes from there to the row's end.
+    struct Share {
+        const char *first;
+        int bytes;
 
-    template <int kSide> DEVICE void fill(char *slab, const Lodging &to, const char *found, uint32_t real) const {
-        if (kFormat == AK_NONE && !to.copied) {
-            const ak_attention &p = job.problem;
-            return convert(slab + to.offset, found, real, duties >> kSide * kTurns, kSide, kSide ? p.v.type : p.k.type,
-                           kSide ? p.value_size : p.head_size);
+        DEVICE Share(const Lodging &to, const char *row) {
+            int shift = reinterpret_cast<uintptr_t>(row) % 16;
+            first = row - shift + lane_offset(), bytes = to.bytes + shift - lane_offset();
         }
+    };
+
+    const ak_attention &p;
+    const DecodeLayout &layout;
+    const Work &work;
+    int own, step;
+    Share k, v;
+
+    DEVICE Share first_share(const Lodging &to, const ak_rows &rows) const {
+        const ak_sequence &s = work.sequence;
+        return {to, ak_row(&rows, p.page_table.data ? 0 : s.index, s.kv.start + own, work.kv_head)};
+    }
+
+    // A plain kernel's kWhole rows fill its width.
+    template <bool kWhole> static DEVICE void copy(char *slab, const Lodging &to, int r, Share from) {
         with_format<T, kFormat>(to, [&](auto format) {
-            constexpr bool kShifted = format.kType >= AK_Q8_0;
-            constexpr int kStride = stride_for(format.kType, kWidth),
-                          kWhole = kShifted ? kWidth / 32 * (format.kType == AK_Q8_0 ? AK_Q8_0_BYTES : AK_Q4_0_BYTES) /
-                                                  16 * 16
-                                            : kWidth * (format.kType == AK_FP8_E4M3 ? 1 : sizeof(T));
-            int shift = kShifted ? reinterpret_cast<uintptr_t>(found) % 16 : 0, own = lane_id() / kRowLanes,
-                at = lane_id() % kRowLanes * 16;
-            int whole = to.bytes / 16 * 16;
-            unrolled_for (int turn = 0; turn < kTurns; turn++) {
-                const char *from = address_from_lane(found - shift, 16 * kSide + turn * kRowsAtOnce + own) + at;
-                char *into = slab + to.offset + own * kStride + at + turn * kRowsAtOnce * kStride;
-                if (duties >> (kSide * kTurns + turn) & 1)
-                    unrolled_for (int n = 0; n < kWhole; n += 16 * kRowLanes)
-                        if (kShifted && kFormat == AK_NONE ? n + at < whole
-                                                           : n + 16 * kRowLanes <= kWhole || n + at < kWhole)
-                            copy_async(into + n, from + n,
-                                       real >> own >> turn * kRowsAtOnce & 1 && (kShifted || n + at < whole));
+            constexpr int kStride = stride_for(format.kType, kWidth), kBytes = row_bytes_for(format.kType, kWidth);
+            char *into = slab + to.offset + r * kStride + lane_offset();
+            unrolled_for (int n = 0; n < kBytes; n += 16 * kRowLanes) {
+                bool all = n + 16 * kRowLanes <= kBytes;
+                int count = format.kType >= AK_Q8_0 ? ak_clamp(from.bytes - n, 0, 16) : from.bytes > n ? 16 : 0;
+                stream_async<(format.kType < AK_Q8_0)>(into + n, from.first + n,
+                                                       kWhole && kFormat != AK_NONE && all ? 16 : count,
+                                                       all || n + lane_offset() < kBytes);
             }
-            int row = lane_id() % 16;
-            if constexpr (kShifted)
-                if (lane_id() / 16 == kSide && to.bytes + shift > whole &&
-                    duties >> (kSide * kTurns + row / kRowsAtOnce) & 1)
-                    copy_start_async(slab + to.offset + row * kStride + whole, found - shift + whole,
-                                     real >> row & 1 ? to.bytes + shift - whole : 0);
         });
     }
 
-    static OUT_OF_LINE void convert(char *to, const char *found, uint32_t real, uint32_t duties, int side, int32_t type,
-                                    int size) {
-        for (int at = 0; at < ak_row_bytes(type, size) && lane_id() / 16 == side && real >> lane_id() % 16 & 1;
-             at += 64)
-            prefetch(found + at);
-        for (int row = lane_id() / kRowLanes; row < 16; row += kRowsAtOnce) {
-            const char *from = address_from_lane(found, 16 * side + row);
-            for (int at = lane_id() % kRowLanes * 16; at < kWidth * sizeof(T) && duties >> row / kRowsAtOnce & 1;
-                 at += kRowLanes * 16)
-                *reinterpret_cast<uint4 *>(to + row * stride_for(kType<T>, kWidth) + at) =
-                    convert_chunk<T>(type, from, at / sizeof(T), real >> row & 1 ? size : 0);
+    DEVICE void load_any(char *slab, int key, ak_range reach) const {
+#pragma unroll 1
+        for (int r = own; r < 16; r += step) {
+            bool real = key + r >= reach.begin && r < reach.end - key;
+            auto fill = [&](const Lodging &to, const ak_rows &rows, int size) {
+                const char *row = real ? ak_key_row(&p, &rows, &work.sequence, key + r, work.kv_head) : rows.data;
+                Share share(to, row);
+                share.bytes *= real;
+                bool copied = kFormat != AK_NONE || to.copied;
+                if (copied) copy<false>(slab, to, r, share);
+                for (int at = lane_offset(); !copied && at < kWidth * sizeof(T); at += 16 * kRowLanes)
+                    *reinterpret_cast<uint4 *>(slab + to.offset + r * stride_for(kType<T>, kWidth) + at) =
+                        convert_chunk<T>(rows.type, row, at / sizeof(T), real ? size : 0);
+            };
+            fill(layout.k, p.k, p.head_size);
+            if (!layout.v_in_k) fill(layout.v, p.v, p.value_size);
         }
     }
 };

@@ -17,14 +17,14 @@ constexpr int decode_registers(int32_t format) { return format == AK_NONE ? 255 
 
 HOST_DEVICE constexpr int slices_for(int width) { return width <= kSliceWidth ? 1 : width / kSliceWidth; }
 
+HOST_DEVICE constexpr int row_bytes_for(int32_t type, int width) {
+    if (type >= AK_Q8_0) return width / AK_BLOCK_VALUES * (type == AK_Q8_0 ? AK_Q8_0_BYTES : AK_Q4_0_BYTES);
+    return width * (type == AK_F32 ? 4 : type == AK_FP8_E4M3 ? 1 : 2);
+}
+
 // Of a row in shared memory: an odd number of 16-byte chunks, so that a column meets every bank.
 HOST_DEVICE constexpr int stride_for(int32_t type, int width) {
-    int bytes = type == AK_Q8_0   ? width / 32 * AK_Q8_0_BYTES
-                : type == AK_Q4_0 ? width / 32 * AK_Q4_0_BYTES
-                                  : width * (type == AK_F32        ? 4
-                                             : type == AK_FP8_E4M3 ? 1
-                                                                   : 2);
-    return ((bytes + 15) / 16 | 1) * 16;
+    return ((row_bytes_for(type, width) + 15) / 16 | 1) * 16;
 }
 
 // How 16 rows of K or V get into shared memory.
@@ -42,6 +42,7 @@ struct DecodeLayout {
     int32_t groups, stages;
     Lodging k, v;
     bool v_in_k, direct_q;
+    bool in_runs; // a slab's rows are copied, lie in one page, and fill a plain kernel
     int32_t slab_bytes, stage_bytes;
     int32_t unscale_offset, exchange_offset, stages_offset, bytes; // the queries come first
 

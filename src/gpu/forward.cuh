@@ -114,7 +114,7 @@ template <typename T, int kWidth, int kStrips, bool kGeneral> struct Forward {
         }
         while (more) {
             int key = walk.key;
-            bool altered = walk.altered;
+            int altered = walk.altered;
             Scores scores = {};
             await_loads();
             load_values(key, walk.reach);

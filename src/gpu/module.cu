@@ -102,6 +102,7 @@ const ak_backend_table *backend_table() {
         entry<ak_attention, run_attention>,
         entry<ak_merge, run_merge>,
         entry<ak_cache_write, run_cache_write>,
+        entry<ak_packing, run_repack>,
     };
     return &table;
 }

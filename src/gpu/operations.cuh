@@ -29,5 +29,6 @@ ak_status run_attention(const ak_call &call, const ak_attention &problem);
 
 ak_status run_merge(const ak_call &call, const ak_merge &problem);
 ak_status run_cache_write(const ak_call &call, const ak_cache_write &problem);
+ak_status run_repack(const ak_call &call, const ak_packing &problem);
 
 } // namespace ak

@@ -10,7 +10,7 @@ inline bool alters_all_scores(const ak_attention &p) {
     return p.softcap != 0 || p.alibi_slopes.data || p.k_scale.data || !(p.scale > 1e-30f);
 }
 
-inline bool needs_general_rules(const ak_attention &p) { return TileMap::needed(p) || alters_all_scores(p); }
+inline bool needs_general_rules(const ak_attention &p) { return has_marks(p) || alters_all_scores(p); }
 
 template <typename T> constexpr bool kPrecise = kType<T> == AK_F32;
 
@@ -36,19 +36,20 @@ template <int kBlocks> class Rules {
 
     // Calls make_room() before it reads any tensor of rules, which takes many registers.
     template <bool kGeneral, bool kExact = false, typename MakeRoom>
-    DEVICE Scaling apply(Strip &scores, bool altered, MakeRoom make_room) const {
+    DEVICE Scaling apply(Strip &scores, int altered, MakeRoom make_room) const {
         if constexpr (kGeneral) {
             Scaling scaling = scale_and_cap<kExact>(scores, altered);
             if (p.alibi_slopes.data && !p.keys.positions.data) add_alibi(scores);
             make_room(); // on every path, or ptxas counts the room as taken
             if (!altered && !(p.alibi_slopes.data && p.keys.positions.data)) return scaling;
-            if (p.keys.positions.data || !has_adjacent_keys()) {
+            if (altered & kSparse && ak_is_sparse(&p)) hide_sparse(scores);
+            if (p.keys.positions.data || (altered & kMarked && !has_adjacent_keys())) {
                 apply_one_by_one(scores);
                 return scaling;
             }
-            if (ak_has_dense_rules(&p)) apply_dense_rules(scores);
-            if (ak_has_token_rules(&p.keys)) hide_other_segments(scores);
-            hide_out_of_range<true>(scores);
+            if (altered & kMarked && ak_has_dense_rules(&p)) apply_dense_rules(scores);
+            if (altered & kMarked && ak_has_token_rules(&p.keys)) hide_other_segments(scores);
+            if (altered & kAtEdge || (altered & kMarked && ak_has_query_rules(&p))) hide_out_of_range(scores);
             return scaling;
         } else {
             if (altered) hide_out_of_range<false>(scores);
@@ -77,18 +78,19 @@ template <int kBlocks> class Rules {
 
     DEVICE int lane_key() const { return key + Block::first_column(); }
 
-    template <bool kExact> DEVICE Scaling scale_and_cap(Strip &scores, bool altered) const {
+    template <bool kExact> DEVICE Scaling scale_and_cap(Strip &scores, int altered) const {
         float scale = p.scale * ak_head_value(&p.k_scale, work.kv_head, 1), unit = p.softcap != 0 ? p.softcap : scale;
         if (p.softcap != 0) {
             float inner = scale / p.softcap;
             for_each(scores, [&](float &s, int, int) { s = kExact ? tanhf(s * inner) : fast_tanh(s * inner); });
         }
-        if (!kExact && unit > 1e-30f && !p.alibi_slopes.data && !(altered && p.bias.data)) return {unit, false};
+        if (!kExact && unit > 1e-30f && !p.alibi_slopes.data && !(altered & kMarked && p.bias.data))
+            return {unit, false};
         for_each(scores, [&](float &s, int, int) { s *= unit; });
         return {1, true};
     }
 
-    template <bool kGeneral> DEVICE void hide_out_of_range(Strip &scores) const {
+    template <bool kGeneral = true> DEVICE void hide_out_of_range(Strip &scores) const {
         int begin[Block::kRows], end[Block::kRows];
         bool starts_late = false;
         unrolled_for (int r = 0; r < Block::kRows; r++) {
@@ -101,6 +103,23 @@ template <int kBlocks> class Rules {
         for_each(scores, [&](float &s, int r, int step) { s = step < end[r] ? s : -INFINITY; });
         if (any_lane(starts_late))
             for_each(scores, [&](float &s, int r, int step) { s = step >= begin[r] ? s : -INFINITY; });
+    }
+
+    DEVICE void hide_sparse(Strip &scores) const {
+        constexpr int kCells = (16 * kBlocks + kCell - 1) / kCell;
+        uint64_t shown[Block::kRows][kCells] = {};
+#pragma unroll 1
+        for (int n = 0; n < Block::kRows * kCells; n++) {
+            Row at = row(n / kCells);
+            int cell = key / kCell + n % kCells;
+            uint64_t bits = 0;
+            if (work.sequence.q.length && cell <= (work.sequence.kv.length - 1) / kCell && work.sequence.kv.length)
+                bits = ak_sparse_bits(&p, work.sequence.index, at.head, at.token, cell) >> lane_key() % kCell;
+            unrolled_for (int m = 0; m < Block::kRows * kCells; m++)
+                if (m == n) shown[m / kCells][m % kCells] = bits;
+        }
+        for_each(scores,
+                 [&](float &s, int r, int step) { s = shown[r][step / kCell] >> step % kCell & 1 ? s : -INFINITY; });
     }
 
     DEVICE void add_alibi(Strip &scores) const {
@@ -135,7 +154,23 @@ template <int kBlocks> class Rules {
         return (!p.bias.data || p.bias.key == (p.bias.type == AK_F32 ? 4 : 2)) && (!p.mask.data || p.mask.key == 1);
     }
 
+    // Whole rows of an unscaled f16 bias are common enough for a way of their own: two entries a load, and no bounds.
+    DEVICE bool add_plain_bias(Strip &scores) const {
+        if (Block::column_step(1) != 1 || p.bias.type != AK_F16 || p.mask.data || p.bias_scale.data ||
+            address_bits(p.bias) % 4 || key > work.sequence.kv.length - 16 * kBlocks)
+            return false;
+        const uint32_t *pairs[Block::kRows];
+        unrolled_for (int r = 0; r < Block::kRows; r++)
+            pairs[r] = reinterpret_cast<const uint32_t *>(first_entry(p.bias, r));
+        for_each(scores, [&](float &s, int r, int step) {
+            float bias = unpack(AK_F16, pairs[r][step / 2] >> step % 2 * 16);
+            s = bias == -INFINITY ? bias : s + bias;
+        });
+        return true;
+    }
+
     DEVICE void apply_dense_rules(Strip &scores) const {
+        if (add_plain_bias(scores)) return;
         unrolled_for (int r = 0; r < Block::kRows; r++) {
             float scale = ak_head_value(&p.bias_scale, row(r).head, 1);
             if (p.bias.type == AK_F32)

@@ -1,6 +1,6 @@
 #include AK_VENDOR_HEADER
 
-#include "gpu/tile_map.cuh"
+#include "gpu/walk.cuh"
 
 namespace ak {
 namespace {
@@ -27,8 +27,26 @@ template <typename One, typename Join> DEVICE auto span_of_tokens(int count, One
     return span;
 }
 
+// Of a whole cell of a 16-bit bias, 16 bytes at a time. This is how llama.cpp gives causality.
+DEVICE int mark_narrow_bias(const ak_attention &p, const Cell &cell) {
+    constexpr int kRowLanes = kCell / 8, kStep = kLanes / kRowLanes;
+    uint32_t hidden = pack(p.bias.type, -INFINITY, -INFINITY), visible = 0, altered = 0;
+    const char *from = ak_pair_row(&p.bias, cell.sequence.index, cell.head, cell.token + lane_id() / kRowLanes) +
+                       2 * cell.key + lane_id() % kRowLanes * 16;
+    unrolled_for (int row = 0; row < kCell; row += kStep) {
+        uint4 x = *reinterpret_cast<const uint4 *>(from + row * p.bias.query);
+        visible |= (x.x ^ hidden) | (x.y ^ hidden) | (x.z ^ hidden) | (x.w ^ hidden);
+        altered |= x.x | x.y | x.z | x.w;
+        if (row == kStep && any_lane(visible) && any_lane(altered & 0x7fff7fff)) break;
+    }
+    return any_lane(visible) * AK_SOME_VISIBLE | any_lane(altered & 0x7fff7fff) * AK_SOME_ALTERED;
+}
+
 // A real bias is known to be mixed after its first rows, so only masks are read whole.
 DEVICE int mark_dense(const ak_attention &p, const Cell &cell) {
+    if (!p.mask.data && p.bias.key == 2 && p.bias.type != AK_F32 && address_bits(p.bias) % 16 == 0 &&
+        cell.tokens == kCell && cell.keys == kCell)
+        return mark_narrow_bias(p, cell);
     constexpr int kRowsInFlight = 8;
     int b = cell.sequence.index, rows = p.bias.query || p.mask.query ? cell.tokens : 1, marks = 0;
     for (int first = 0; first < rows && marks != AK_MIXED; first += kRowsInFlight) {
@@ -53,14 +71,22 @@ DEVICE int mark_dense(const ak_attention &p, const Cell &cell) {
 }
 
 DEVICE int mark_cell(const ak_attention &p, const Cell &cell) {
-    if (cell.tokens <= 0 || cell.keys <= 0) return AK_SOME_ALTERED;
+    ak_range reach = KeyRanges::of(p, cell.sequence, cell.token, ak_max(cell.tokens, 0)).reach;
+    bool has_positions = p.queries.positions.data || p.keys.positions.data;
+    if (cell.tokens <= 0 || cell.keys <= 0) return has_positions * AK_SOME_ALTERED;
+    if (!has_positions && (cell.key >= reach.end || cell.key + cell.keys <= reach.begin)) return 0;
     ak_query_span queries = span_of_tokens(
         cell.tokens, [&](int i) { return ak_span_of_query(ak_query_at(&p, &cell.sequence, cell.token + i)); },
         ak_join_queries);
     ak_key_span keys = span_of_tokens(
         cell.keys, [&](int j) { return ak_span_of_key(ak_key_at(&p, &cell.sequence, cell.key + j)); }, ak_join_keys);
     int marks = ak_mark_tile(&queries, &keys);
-    if (!(marks & AK_SOME_VISIBLE) || !ak_has_dense_rules(&p)) return marks;
+    if (!(marks & AK_SOME_VISIBLE)) return marks;
+    if (!p.queries.positions.data && !p.keys.positions.data) { // the walk knows the edges that positions make
+        queries.high.first = INT32_MIN, queries.low.last = INT32_MAX;
+        marks = ak_mark_tile(&queries, &keys);
+    }
+    if (!ak_has_dense_rules(&p)) return marks;
     return (marks & AK_SOME_ALTERED) | mark_dense(p, cell);
 }
 
@@ -88,9 +114,18 @@ __global__ void __launch_bounds__(kCellsPerWord *kLanes) mark_cells(KERNEL_ARGUM
     }
 }
 
+constexpr int kThreads = 128;
+
+__global__ void __launch_bounds__(kThreads) fill_layout(KERNEL_ARGUMENT ak_layout layout) {
+    for (int64_t n = blockIdx.x * kThreads + threadIdx.x; n < ak_layout_words(&layout); n += gridDim.x * kThreads)
+        layout.bits[n] = ak_layout_word(&layout, n);
+}
+
 } // namespace
 
 ak_status fill_tile_map(const ak_call &call, const ak_attention &problem, const TileMap &map) {
+    if (int64_t words = ak_layout_words(&problem.layout))
+        AK_TRY(launch(call, fill_layout, {ak_min64(ak_ceil_div(words, kThreads), 1 << 20), kThreads}, problem.layout));
     if (!map.words) return AK_OK;
     return launch(call, mark_cells, {ak_min64(map.word_count(), 1 << 20), kCellsPerWord * kLanes},
                   MapJob{problem, map});

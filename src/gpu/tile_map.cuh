@@ -6,7 +6,7 @@
 
 namespace ak {
 
-constexpr int kCell = 64, kCellsPerWord = 16; // two bits of marks each
+constexpr int kCell = AK_CELL, kCellsPerWord = AK_WORD_CELLS;
 
 // [slot][head][word]
 struct TileMap {
@@ -29,12 +29,24 @@ struct TileMap {
     HOST_DEVICE int64_t word_count() const { return slots.count * heads * row_words; }
 };
 
+inline bool has_marks(const ak_attention &p) { return TileMap::needed(p) || ak_is_sparse(&p); }
+
+HOST_DEVICE uint64_t address_bits(const ak_pairs &pairs) {
+    return reinterpret_cast<uintptr_t>(pairs.data) | pairs.batch | pairs.head | pairs.query;
+}
+
 DEVICE float read_bias(int32_t type, const char *entry) {
     if (type == AK_F32) return *reinterpret_cast<const float *>(entry);
     return unpack(type, *reinterpret_cast<const uint16_t *>(entry));
 }
 
-// Enqueues the marking kernel, if the map is needed.
+// Takes room for the map and for the layout's bits.
+inline TileMap plan_marks(ak_attention &p, Workspace &room) {
+    p.layout.bits = reinterpret_cast<uint64_t *>(room.take(ak_layout_words(&p.layout) * int64_t{sizeof(uint64_t)}));
+    return TileMap::of(p, room);
+}
+
+// Enqueues the kernels that fill them, where they are needed.
 ak_status fill_tile_map(const ak_call &call, const ak_attention &problem, const TileMap &map);
 
 } // namespace ak

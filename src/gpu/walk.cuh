@@ -34,12 +34,20 @@ struct KeyRanges {
     }
 };
 
+// Why the elements of a tile need a look.
+enum Alteration {
+    kAtEdge = 1, // of the lengths or the position rules
+    kMarked = 2, // by the tile map
+    kSparse = 4, // by a splash mask or a layout
+    kAnyAlteration = 7,
+};
+
 // Tiles start at multiples of kKeys. Without kMapped the tile map is compiled out.
 template <int kKeys, bool kMapped> class Walk {
   public:
     ak_range reach; // a loader gives zeros for the keys outside it
     int key;        // the current tile's first
-    bool altered;   // whether its elements need a look
+    int altered;    // its Alterations
 
     DEVICE Walk(const Job &job, const Work &work)
         : Walk(job, work, KeyRanges::of(job.problem, work.sequence, work.token, work.real_tokens()), {0, INT32_MAX}) {}
@@ -48,7 +56,8 @@ template <int kKeys, bool kMapped> class Walk {
     DEVICE Walk(const Job &job, const Work &work, KeyRanges ranges, ak_range wanted)
         : reach(ranges.reach), clear(ranges.clear) {
         const ak_attention &p = job.problem;
-        if (kMapped && (ak_has_query_rules(&p) || p.keys.positions.data)) {
+        bool has_positions = p.queries.positions.data || p.keys.positions.data;
+        if (kMapped && (has_positions || p.key_limits.data)) {
             reach = {INT32_MAX, 0};
 #pragma unroll 1
             for (int i = lane_id(); i < work.real_tokens(); i += kLanes) {
@@ -56,8 +65,10 @@ template <int kKeys, bool kMapped> class Walk {
                 reach = ak_join_ranges(reach, ak_reach(&p, &span));
             }
             reach = {min_of_lanes(reach.begin), max_of_lanes(reach.end)};
-            clear = {0, work.sequence.kv.length};
+            if (has_positions) clear = {0, work.sequence.kv.length};
         }
+        if (kMapped && p.splash.runs && work.real_tokens())
+            reach = ak_intersect(reach, ak_sparse_reach(&p, work.patch(job.tiling.heads.value)));
         reach = ak_intersect(reach, wanted);
         key = reach.begin < reach.end ? reach.begin / kKeys * kKeys - kKeys : reach.end;
     }
@@ -66,20 +77,20 @@ template <int kKeys, bool kMapped> class Walk {
     DEVICE bool advance(const Job &job, const Work &work) {
         if (reach.end - kKeys <= key) return false;
         key += kKeys;
-        altered = false;
+        altered = 0;
         if constexpr (kMapped)
-            if (job.map.words && !seek_marked(job, work)) return false;
+            if ((job.map.words || ak_is_sparse(&job.problem)) && !seek_marked(job, work)) return false;
         altered |= key < clear.begin || clear.end - key < kKeys;
         return true;
     }
 
   private:
     static constexpr int kCellsPerTile = kKeys / kCell, kCellsPerLoad = kCellsPerWord * kLanes;
-    static constexpr uint32_t kVisibleBits = 0x55555555;
+    static constexpr uint32_t kVisibleBits = AK_VISIBLE_MARKS;
     static_assert(!kMapped || (kKeys % kCell == 0 && kCellsPerWord % kCellsPerTile == 0));
 
-    ak_range clear;    // every query sees these keys, as far as positions go
-    uint32_t word = 0; // each lane holds one word of marks
+    ak_range clear;                // every query sees these keys, as far as positions go
+    uint32_t word = 0, sparse = 0; // each lane holds one word of the map's marks, and one of the sparse ones
     int loaded = -1;
 
     DEVICE void load_marks(const Job &job, const Work &work, int load) {
@@ -87,7 +98,9 @@ template <int kKeys, bool kMapped> class Walk {
         int index = load * kLanes + lane_id(), slot = map.slots.first(work.sequence.index, work.sequence.q.start);
         int heads = map.heads > 1 ? job.tiling.heads.value : 1, head = map.heads > 1 ? work.head : 0;
         int last_row = (work.token + work.real_tokens() - 1) / kCell;
-        word = 0;
+        bool inside = index <= (reach.end - 1) / AK_WORD_KEYS;
+        word = map.words ? 0 : kVisibleBits;
+        sparse = inside ? ak_sparse_marks(&job.problem, work.patch(job.tiling.heads.value), index) : 0;
 #pragma unroll 1
         for (int row = work.token / kCell; row <= last_row && index < map.row_words; row++)
 #pragma unroll 1
@@ -101,11 +114,12 @@ template <int kKeys, bool kMapped> class Walk {
         for (int cell = key / kCell; cell <= last_cell; cell = (loaded + 1) * kCellsPerLoad) {
             if (cell / kCellsPerLoad != loaded) load_marks(job, work, cell / kCellsPerLoad);
             int passed = ak_max(cell % kCellsPerLoad - lane_id() * kCellsPerWord, 0);
-            uint32_t ahead = passed < kCellsPerWord ? word & kVisibleBits << 2 * passed : 0;
+            uint32_t ahead = passed < kCellsPerWord ? word & sparse & kVisibleBits << 2 * passed : 0;
             int lane = first_lane(ahead != 0);
             if (lane < 0) continue;
             int within = (__ffs(from_lane(ahead, lane)) - 1) / 2 / kCellsPerTile * kCellsPerTile;
-            altered = from_lane(word, lane) >> 2 * within & ~kVisibleBits & ((1u << 2 * kCellsPerTile) - 1);
+            uint32_t in_tile = ~kVisibleBits & ((1u << 2 * kCellsPerTile) - 1) << 2 * within;
+            altered = from_lane((word & in_tile ? kMarked : 0) | (sparse & in_tile ? kSparse : 0), lane);
             key = (loaded * kCellsPerLoad + lane * kCellsPerWord + within) * kCell;
             return key < reach.end;
         }

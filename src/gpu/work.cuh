@@ -1,7 +1,7 @@
 // How the query rows of a call are cut into tiles and numbered, from host-side bounds alone.
 #pragma once
 
-#include "core/visibility.h"
+#include "core/sparsity.h"
 #include "gpu/grid.cuh"
 
 namespace ak {
@@ -50,6 +50,9 @@ struct Work {
     int32_t head, kv_head;
 
     DEVICE int real_tokens() const { return ak_clamp(sequence.q.length - token, 0, tokens); }
+    DEVICE ak_patch patch(int heads) const {
+        return {sequence.index, head, head + heads - 1, token, token + real_tokens() - 1};
+    }
 };
 
 // A row of a tile. Spare rows repeat the last token and are not stored.
@@ -74,7 +77,7 @@ struct Tiling {
     static Tiling of(const ak_attention &p, int rows, int64_t cache_bytes) {
         int heads = 1, tokens = p.batch_invariant ? rows : p.queries.max_length;
         auto tiles = [&](int h) { return p.group / h * ak_ceil_div(tokens, rows / h); };
-        for (int h = 2; h <= ak_min(p.group, rows); h++)
+        for (int h = 2; h <= ak_min(p.group, rows) && !ak_is_sparse_by_head(&p); h++)
             if (p.group % h == 0 && tiles(h) <= tiles(heads)) heads = h;
         Slots slots = Slots::of(p.queries, p.batch, rows / heads);
         Tiling t = {slots, slots.count * (p.q_heads / heads), ak_divisor_of(heads), ak_divisor_of(p.q_heads / heads),

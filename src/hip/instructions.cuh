@@ -32,8 +32,12 @@ DEVICE void copy_async(void *to, const void *from, bool real) {
     *static_cast<uint4 *>(to) = real ? *static_cast<const uint4 *>(from) : uint4{0, 0, 0, 0};
 }
 
-DEVICE void copy_start_async(void *to, const void *from, int count); // only rows for a ByteTile need it
-DEVICE void prefetch(const void *) {}
+// Without a ByteTile, the count is 0 or 16.
+template <bool> DEVICE void stream_async(void *to, const void *from, int count, bool wanted) {
+    if (wanted) copy_async(to, from, count);
+}
+
+DEVICE char *pinned_shared() { return block_memory; }
 DEVICE void close_copy_batch() {}
 DEVICE void await_copy_batches(int) {}
 DEVICE void await_copies() {}

@@ -41,7 +41,11 @@ ak_tensor arena_tensor(arena *a, ak_type type, int32_t rank, const int64_t *shap
     return t;
 }
 
+void *arena_struct(arena *a, size_t bytes) { return a->structs[a->struct_count++] = calloc(1, bytes); }
+
 void arena_free(arena *a) {
+    while (a->struct_count) free(a->structs[--a->struct_count]);
+    while (a->mask_count) ak_splash_mask_destroy(a->masks[--a->mask_count]);
     for (const buffer *b = a->buffers; b < a->buffers + a->count; b++) {
         if (has_twins(a)) ak_free(a->context, b->device);
         munmap(b->mapping, (size_t)b->mapped);
@@ -86,6 +90,11 @@ ak_attention_args on_device(const arena *a, ak_attention_args x) {
     TO_DEVICE(a, &x.q, &x.k, &x.v, &x.out, &x.lse, &x.cu_seqlens_q, &x.cu_seqlens_k, &x.page_table, &x.q_lengths,
               &x.kv_lengths, &x.bias, &x.bias_scale, &x.alibi_slopes, &x.sinks, &x.k_scale, &x.v_scale, &x.q_positions,
               &x.kv_positions, &x.q_segment_ids, &x.kv_segment_ids, &x.q_valid, &x.kv_valid, &x.key_limits, &x.mask);
+    if (x.layout) {
+        ak_layout_args *twin = memcpy((ak_layout_args *)x.layout + 1, x.layout, sizeof *twin);
+        TO_DEVICE(a, &twin->blocks, &twin->counts, &twin->indices);
+        x.layout = twin;
+    }
     x.workspace = device_pointer(a, x.workspace);
     return x;
 }

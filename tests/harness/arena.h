@@ -14,6 +14,9 @@ typedef struct arena {
     bool guard_front; // buffers touch the guard page before them, not the one after
     int count;
     buffer buffers[96];
+    int struct_count, mask_count;
+    void *structs[16];
+    ak_splash_mask *masks[4];
 } arena;
 
 #define SHAPE(...) (int32_t)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), ((int64_t[]){__VA_ARGS__})
@@ -22,6 +25,8 @@ typedef struct arena {
 char *arena_bytes(arena *a, int64_t bytes);
 char *arena_pieces(arena *a, int count, int64_t step, int64_t piece);
 ak_tensor arena_tensor(arena *a, ak_type type, int32_t rank, const int64_t *shape);
+// Zeros that stay on the host.
+void *arena_struct(arena *a, size_t bytes);
 void arena_free(arena *a);
 
 const buffer *buffer_of(const arena *a, const void *host);

@@ -1,4 +1,4 @@
-#include "reference.h"
+#include "sparse.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -59,6 +59,7 @@ static bool tensors_allow(const ak_attention_args *a, sequence s, int head, int 
     if (per_token(&a->q_valid, s.b, s.q_start, i, 1) == 0 || per_token(&a->kv_valid, s.b, s.kv_start, j, 1) == 0)
         return false;
     if (j >= per_token(&a->key_limits, s.b, s.q_start, i, INFINITY)) return false;
+    if (!sparsity_allows(a, s.b, head, i, j)) return false;
     return !a->mask.data || value_at(&a->mask, s.b, head, i, j) != 0;
 }
 

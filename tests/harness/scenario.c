@@ -1,4 +1,4 @@
-#include "scenario.h"
+#include "sparse.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -177,6 +177,11 @@ static void make_rules(maker *m) {
         a->k_scale = make_per_head(m, s->kv_heads, -0.4, 1.2), a->v_scale = make_per_head(m, 1, 0.25, 2);
     if (has(m, SEGMENTS)) a->q_segment_ids = make_per_token(m, AK_I32, false, -1, 2, 0);
     if (has(m, SEGMENTS)) a->kv_segment_ids = make_per_token(m, AK_I32, true, -1, 2, 0);
+    if (s->document) {
+        a->q_segment_ids = a->kv_segment_ids = arena_tensor(m->arena, AK_I32, SHAPE(s->batch, s->q_length));
+        for (int i = 0; i < s->batch * s->q_length; i++)
+            ((int32_t *)a->q_segment_ids.data)[i] = i % s->q_length / s->document;
+    }
     if (has(m, Q_VALID)) a->q_valid = make_per_token(m, AK_BOOL, false, 0, 3, 0);
     if (has(m, KV_VALID)) a->kv_valid = make_per_token(m, AK_BOOL, true, 0, 2, 0);
     if (has(m, KEY_LIMITS)) a->key_limits = make_per_token(m, AK_I32, false, -2, s->kv_length + 9, 0);
@@ -187,7 +192,8 @@ static void make_rules(maker *m) {
 ak_attention_args make_call(arena *a, scenario s, uint64_t seed) {
     maker m = {.arena = a, .s = with_defaults(s), .random = {seed}};
     // Without a tensor that they size, bounds are optional; leave them out of every other call.
-    bool bounded = seed % 2 || has(&m, BIAS | CAUSAL_BIAS | MASK | SEGMENTS | KV_VALID | KV_POSITIONS);
+    bool bounded = seed % 2 || has(&m, BIAS | CAUSAL_BIAS | MASK | SEGMENTS | KV_VALID | KV_POSITIONS | SPLASH) ||
+                   s.q_block || s.splash_window;
     m.args = (ak_attention_args){
         .struct_size = sizeof m.args,
         .max_q_length = bounded ? m.s.q_length : 0,
@@ -208,6 +214,7 @@ ak_attention_args make_call(arena *a, scenario s, uint64_t seed) {
     };
     make_activations(&m);
     make_rules(&m);
+    make_sparsity(a, &m.s, &m.random, &m.args);
     if (has(&m, WORKSPACE)) {
         ak_attention_args twin = on_device(a, m.args);
         must(ak_attention_query(a->context, &twin, &m.args.workspace_size, NULL));

@@ -33,8 +33,12 @@ enum feature {
     KV_SCALES = 1 << 25,
     WORKSPACE = 1 << 26,
     INVARIANT = 1 << 27,
-    FEATURE_COUNT = 28,
+    SPLASH = 1 << 28, // a random tree of pieces
+    LISTED = 1 << 29, // a layout comes as lists
+    FEATURE_COUNT = 30,
 };
+
+enum layout_heads { FOR_EACH_HEAD, SHARED_BY_GROUP, SHARED_BY_ALL };
 
 // Zero takes the default: the query side's value, or the library's.
 typedef struct scenario {
@@ -44,7 +48,10 @@ typedef struct scenario {
     ak_type type, k_type, v_type, compute_type;
     int window_left, window_right, causal_block, chunk, q_offset, page_size;
     float scale, softcap;
-    const int *q_lengths, *kv_lengths; // in place of random ones
+    const int *q_lengths, *kv_lengths;    // in place of random ones
+    int splash_window, document;          // a causal window as a splash mask, and segments of one length
+    int q_block, kv_block, block_percent; // a random layout that includes the diagonal
+    enum layout_heads layout_heads;
 } scenario;
 
 scenario with_defaults(scenario s);

@@ -1,7 +1,22 @@
 """Attention kernels for CPUs and GPUs, over NumPy arrays, PyTorch tensors and anything else with DLPack."""
 
-from ._attention import AttentionOptions, attention_kernel, flash_attention
+from ._attention import AttentionOptions, attention_kernel, blocksparse_attention, flash_attention, splash_attention
 from ._library import Error
+from ._packing import pack, pad_to_block, unpack
 from ._serving import merge_attention, write_cache
+from ._splash import SplashMask
 
-__all__ = ["AttentionOptions", "Error", "attention_kernel", "flash_attention", "merge_attention", "write_cache"]
+__all__ = [
+    "AttentionOptions",
+    "Error",
+    "SplashMask",
+    "attention_kernel",
+    "blocksparse_attention",
+    "flash_attention",
+    "merge_attention",
+    "pack",
+    "pad_to_block",
+    "splash_attention",
+    "unpack",
+    "write_cache",
+]

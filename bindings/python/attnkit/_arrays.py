@@ -48,11 +48,13 @@ class Call:
             raise Error(f"{name} is a {type(first).__name__}; expected a NumPy array or an array with DLPack")
         self._given = first
         self._first = _native(first)
-        self._device = _device(self._first)
+        self.device = _device(self._first)
         self._inputs: list[Array] = []
-        backend, _, index = self._device.partition(":")
+        backend, _, index = self.device.partition(":")
         if backend not in ("cpu", "cuda"):
-            raise Error(f"{name} is on {self._device}; expected the CPU or a CUDA device")
+            raise Error(f"{name} is on {self.device}; expected the CPU or a CUDA device")
+        if backend == "cuda" and sys.modules["torch"].version.hip:  # PyTorch calls AMD's GPUs so too
+            backend = "hip"
         self.on_gpu = backend != "cpu"
         self.stream = sys.modules["torch"].cuda.current_stream(int(index)).cuda_stream if self.on_gpu else None
         self.context = _library.context(
@@ -66,15 +68,18 @@ class Call:
             array = None
         if array is None or (dtype == "int32" and not np.array_equal(array, np.atleast_1d(value))):
             raise Error(f"{name} is a {type(value).__name__}; expected an array" + (f" of {dtype}" if dtype else ""))
-        return sys.modules["torch"].from_numpy(array).to(self._device) if self.on_gpu else array
+        return sys.modules["torch"].from_numpy(array).to(self.device) if self.on_gpu else array
+
+    def native(self, name: str, value: Any, dtype: str | None = None) -> Array:
+        return _native(value) if hasattr(value, "__dlpack__") else self._from_python(name, value, dtype)
 
     def view(
         self, name: str, value: Any, *, dtype: str | None = None, stored_as: Any = None, output: bool = False
     ) -> Tensor:
         """Numbers and lists become arrays of `dtype`. `stored_as` gives the type that an array of bytes holds."""
-        array = _native(value) if hasattr(value, "__dlpack__") else self._from_python(name, value, dtype)
-        if _device(array) != self._device:
-            raise Error(f"{name} is on {_device(array)}; expected {self._device}, like the call's first array")
+        array = self.native(name, value, dtype)
+        if _device(array) != self.device:
+            raise Error(f"{name} is on {_device(array)}; expected {self.device}, like the call's first array")
         if array.ndim == 0:
             array = array.reshape(1)
         if array.ndim > MAX_RANK:

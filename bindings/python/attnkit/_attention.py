@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from . import _library
 from ._arrays import Array, Call
-from ._library import AttentionArgs, Error
-from ._values import INT32_MAX, choice, flag, integer, real, type_code
+from ._library import AttentionArgs, Error, LayoutArgs
+from ._splash import SplashMask
+from ._values import choice, flag, integer, real, type_code, window_side
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,6 +39,9 @@ class AttentionOptions(TypedDict, total=False):
     kv_valid: Array
     key_limits: Array
     mask: Array
+    splash_mask: SplashMask | None
+    layout: Any
+    block_size: tuple[int, int] | None
     q_lengths: Array
     kv_lengths: Array
     cu_seqlens_q: Array
@@ -73,13 +77,15 @@ _SCALARS = (
 )
 
 
-def _set_window(args: AttentionArgs, window: Any) -> None:
-    if not isinstance(window, Sequence) or len(window) != 2:
-        raise Error(f"window is {window!r}; expected (left, right), with None or -1 for no bound")
-    args.window_left, args.window_right = (
-        -1 if side is None or real("window", side) > INT32_MAX else integer("window", side) for side in window
-    )
-    args.has_window_left = args.has_window_right = True
+def _layout_args(call: Call, layout: Any, block_size: Any) -> LayoutArgs:
+    if not isinstance(block_size, Sequence) or len(block_size) != 2:
+        raise Error(f"block_size is {block_size!r}; a layout needs (queries, keys)")
+    args = LayoutArgs(ctypes.sizeof(LayoutArgs), *(integer("block_size", size) for size in block_size))
+    if isinstance(layout, tuple | list) and len(layout) == 2 and hasattr(layout[0], "__dlpack__"):
+        call.fill(args, "int32", counts=layout[0], indices=layout[1])
+    else:
+        call.fill(args, "bool", blocks=layout)
+    return args
 
 
 def _prepare(q: Array, k: Array, v: Array, options: AttentionOptions) -> tuple[Call, AttentionArgs, list[Array]]:
@@ -97,7 +103,14 @@ def _prepare(q: Array, k: Array, v: Array, options: AttentionOptions) -> tuple[C
         elif name in _SCALARS:
             setattr(args, name, _SCALARS[name](name, value))
         elif name == "window":
-            _set_window(args, value)
+            args.window_left, args.window_right = window_side(value, 0), window_side(value, 1)
+            args.has_window_left = args.has_window_right = True
+        elif name == "layout":
+            args.layout = ctypes.pointer(_layout_args(call, value, options.get("block_size")))
+        elif name == "splash_mask":
+            if not isinstance(value, SplashMask):
+                raise Error(f"splash_mask is a {type(value).__name__}; expected a SplashMask")
+            args.splash_mask = value._on(call)
     args.has_scale = options.get("scale") is not None
 
     rows = tuple(args.q.shape[: args.q.rank - 1])
@@ -122,6 +135,22 @@ def flash_attention(q: Array, k: Array, v: Array, **options: "Unpack[AttentionOp
     _library.call("ak_flash_attention", call.context, args)
     results = [x if x is options.get("out") else call.result(x) for x in results]
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def splash_attention(q: Array, k: Array, v: Array, splash_mask: SplashMask, **options: Any) -> Array:
+    """`flash_attention` under a mask that is known ahead."""
+    if splash_mask is None:
+        raise Error("splash_mask is None; expected a SplashMask")
+    return flash_attention(q, k, v, splash_mask=splash_mask, **options)
+
+
+def blocksparse_attention(
+    q: Array, k: Array, v: Array, layout: Any, *, block_size: tuple[int, int], **options: Any
+) -> Array:
+    """`flash_attention` over the blocks of `layout`: booleans [B, H, rows, columns], or (counts, indices)."""
+    if layout is None:
+        raise Error("layout is None; expected booleans, or (counts, indices)")
+    return flash_attention(q, k, v, layout=layout, block_size=block_size, **options)
 
 
 def attention_kernel(q: Array, k: Array, v: Array, **options: "Unpack[AttentionOptions]") -> str:

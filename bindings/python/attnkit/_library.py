@@ -29,6 +29,40 @@ class ContextArgs(ctypes.Structure):
     _fields_ = (("struct_size", c_uint64), *_fields(c_int32, "backend device threads checked"))
 
 
+MaskCallback = ctypes.CFUNCTYPE(c_int32, c_void_p, *[c_int32] * 5, POINTER(ctypes.c_uint8))
+
+
+class MaskPiece(ctypes.Structure):
+    owner: Any  # of the dense array
+
+
+MaskPiece._fields_ = (
+    ("struct_size", c_uint64),
+    *_fields(c_int32, "kind offset left right size reserved"),
+    ("dense", Tensor),
+    ("callback", MaskCallback),
+    ("user", c_void_p),
+    *_fields(POINTER(MaskPiece), "first second"),
+)
+
+
+class SplashArgs(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        *_fields(c_int32, "q_length kv_length"),
+        ("heads", c_int64),
+        ("pieces", POINTER(POINTER(MaskPiece))),
+    )
+
+
+class LayoutArgs(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        *_fields(c_int32, "q_block kv_block"),
+        *_fields(Tensor, "blocks counts indices"),
+    )
+
+
 class AttentionArgs(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -47,6 +81,8 @@ class AttentionArgs(ctypes.Structure):
         *_fields(c_int32, "causal causal_block window_left has_window_left window_right has_window_right"),
         *_fields(c_int32, "chunk batch_invariant"),
         *_fields(Tensor, "q_segment_ids kv_segment_ids q_valid kv_valid key_limits mask"),
+        ("splash_mask", c_void_p),
+        ("layout", POINTER(LayoutArgs)),
     )
 
 
@@ -68,12 +104,27 @@ class MergeArgs(ctypes.Structure):
     )
 
 
+class PackArgs(ctypes.Structure):
+    _fields_ = (("struct_size", c_uint64), *_fields(Tensor, "padded packed cu_seqlens valid"), ("stream", c_void_p))
+
+
+class PadArgs(ctypes.Structure):
+    _fields_ = (("struct_size", c_uint64), *_fields(Tensor, "x out"), ("value", ctypes.c_double), ("stream", c_void_p))
+
+
 _SIGNATURES: dict[str, list[Any]] = {
     "ak_context_create": [POINTER(ContextArgs), POINTER(c_void_p)],
     "ak_flash_attention": [c_void_p, POINTER(AttentionArgs)],
     "ak_attention_query": [c_void_p, POINTER(AttentionArgs), POINTER(c_uint64), POINTER(c_char_p)],
     "ak_write_cache": [c_void_p, POINTER(CacheArgs)],
     "ak_merge_attention": [c_void_p, POINTER(MergeArgs)],
+    "ak_splash_mask_create": [c_void_p, POINTER(SplashArgs), POINTER(c_void_p)],
+    "ak_splash_mask_destroy": [c_void_p],
+    "ak_splash_mask_density": [c_void_p],
+    "ak_splash_mask_draw": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
+    "ak_pack": [c_void_p, POINTER(PackArgs)],
+    "ak_unpack": [c_void_p, POINTER(PackArgs)],
+    "ak_pad": [c_void_p, POINTER(PadArgs)],
 }
 
 
@@ -84,19 +135,20 @@ def library_path() -> str:
 
 
 @functools.cache
-def _load() -> ctypes.CDLL:
+def load() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(library_path())
     except OSError as error:
         raise Error(f"libattnkit did not load ({error}); build it, or name it in ATTNKIT_LIBRARY") from None
     library.ak_last_error.restype = c_char_p
+    library.ak_splash_mask_density.restype = ctypes.c_double
     for name, arguments in _SIGNATURES.items():
         getattr(library, name).argtypes = arguments
     return library
 
 
 def call(function: str, *arguments: object) -> None:
-    library = _load()
+    library = load()
     if getattr(library, function)(*arguments):
         raise Error(library.ak_last_error().decode(errors="replace"))
 

@@ -1,7 +1,7 @@
 """Python values as the C fields take them. ctypes alone would truncate a bad one in silence."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ._library import TYPES, Error
@@ -20,6 +20,18 @@ def integer(name: str, value: Any) -> int:
     if abs(number) > INT32_MAX:
         raise Error(f"{name} is {number}; expected an integer of 32 bits")
     return number
+
+
+def count(name: str, value: Any, least: int = 0) -> int:
+    if (number := integer(name, value)) < least:
+        raise Error(f"{name} is {number}; expected {least} or more")
+    return number
+
+
+def window_side(window: Any, side: int) -> int:
+    if not isinstance(window, Sequence) or len(window) != 2:
+        raise Error(f"window is {window!r}; expected (left, right), with None or -1 for no bound")
+    return -1 if window[side] is None or real("window", window[side]) > INT32_MAX else integer("window", window[side])
 
 
 def real(name: str, value: Any) -> float:

@@ -53,7 +53,7 @@ const Kernel *choose(const ak_attention &p) {
 bool needs_counter(const ak_device &device, const ak_attention &p, const Tiling &tiling) {
     bool ragged = ak_is_ragged(&p.queries) || ak_is_ragged(&p.keys);
     bool sloped = p.window_left >= 0 || p.window_right >= 0 || p.causal_block.value || p.chunk.value;
-    if (ragged || TileMap::needed(p)) return tiling.items > device.processors;
+    if (ragged || has_marks(p)) return tiling.items > device.processors;
     return sloped && tiling.items > 4 * device.processors;
 }
 

@@ -7,10 +7,11 @@ namespace ak::sm90 {
 
 // What is special about a step. Most have no cue at all.
 enum Cue : uint32_t {
-    kBegins = 1, // the query tile's first step
-    kEnds = 2,   // its last
-    kAltered = 4,
-    kStops = 8, // no step at all: the block is done
+    kAltered = kAnyAlteration,
+    kUnseen = kAnyAlteration, // looking at all rules hides all keys
+    kBegins = 8,              // the query tile's first step
+    kEnds = 16,               // its last
+    kStops = 32,              // no step at all: the block is done
 };
 
 // One query tile against one key tile.
@@ -40,7 +41,7 @@ template <int kKeys, bool kMapped, typename Emit> DEVICE void walk_steps(const J
         step.cues = kBegins;
         do {
             step.key = more ? walk.key : 0;
-            step.cues |= !more || walk.altered ? kAltered : 0;
+            step.cues |= more ? walk.altered : kUnseen;
             more = more && walk.advance(job, step.work);
             step.cues |= more ? 0 : kEnds;
             emit(step);

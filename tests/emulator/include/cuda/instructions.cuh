@@ -22,9 +22,11 @@ inline void sync_lanes() { emulator::ballot(true); }
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 
-inline void copy_start_async(void *to, const void *from, int count) { emulator::start_copy(to, from, count); }
+template <bool> void stream_async(void *to, const void *from, int count, bool wanted) {
+    if (wanted) emulator::start_copy(to, from, count);
+}
 inline void copy_async(void *to, const void *from, bool real) { emulator::start_copy(to, from, 16 * real); }
-inline void prefetch(const void *) {}
+inline char *pinned_shared() { return block_memory; }
 inline void close_copy_batch() { emulator::close_batch(); }
 inline void await_copy_batches(int later) { emulator::await_batches(later); }
 inline void await_copies() { emulator::await_batches(-1); }

@@ -1,0 +1,124 @@
+// Splash masks and block layouts: known answers, and bad input. test_cases and test_random compare them with float64.
+#include "ramp.h"
+
+#include "harness/sparse.h"
+
+#define PIECE(...) (&(ak_mask_piece){.struct_size = sizeof(ak_mask_piece), .kind = __VA_ARGS__})
+#define PIECES(...) ((const ak_mask_piece *const[]){__VA_ARGS__})
+
+static ak_status call(ak_status (*entry)(const ak_context *, const ak_attention_args *), const ak_attention_args *a) {
+    ak_attention_args twin = on_device(&memory, *a);
+    return ON_DEVICE(&memory, entry(checked_context, &twin));
+}
+
+static void a_layout_is_not_ignored(void **state) {
+    EACH_FLOAT (type) {
+        ak_attention_args a = ramp(type, 512, 512);
+        ak_layout_args *layout = arena_layout(&memory, 128, 64);
+        layout->counts = tensor_of(AK_I32, SHAPE(1, 1, 4), VALUES(1, 1, 1, 1));
+        layout->indices = tensor_of(AK_I32, SHAPE(1, 1, 4, 1), VALUES(0, 0, 0, 0));
+        a.layout = layout;
+        must(call(ak_blocksparse_attention, &a));
+        for (int i = 0; i < 512; i++) expect_out(&a, 0, i, 0, 31.5);
+    }
+}
+
+static void a_stale_mask_is_refused(void **state) {
+    ak_attention_args a = ramp(AK_F16, 100, 100);
+    expect_message(call(ak_splash_attention, &a), AK_INVALID, "splash_mask is NULL");
+    expect_message(call(ak_blocksparse_attention, &a), AK_INVALID, "layout is NULL");
+    const ak_mask_piece *const *causal = PIECES(PIECE(AK_MASK_CAUSAL), PIECE(AK_MASK_CAUSAL));
+    a.splash_mask = arena_splash(&memory, 100, 101, 1, causal);
+    expect_message(call(ak_splash_attention, &a), AK_INVALID, "made for 100 queries and 101 keys");
+    a.splash_mask = arena_splash(&memory, 100, 100, 2, causal);
+    expect_message(call(ak_splash_attention, &a), AK_INVALID, "splash_mask has 2 heads");
+    assert_true(is_wiped(&memory, &a.out));
+    a.splash_mask = arena_splash(&memory, 100, 100, 1, causal);
+    must(call(ak_splash_attention, &a));
+    expect_out(&a, 0, 99, 0, 49.5);
+}
+
+// `change` spoils the valid layout `l`, whose first row lists blocks 0 and 1 of 3.
+#define REFUSED(change, words)                                                                                         \
+    do {                                                                                                               \
+        ak_attention_args a = ramp(AK_BF16, 20, 40);                                                                   \
+        ak_layout_args *l = arena_layout(&memory, 10, 16);                                                             \
+        int32_t *counts = (l->counts = tensor_of(AK_I32, SHAPE(1, 1, 2), VALUES(2, 0))).data;                          \
+        int32_t *indices = (l->indices = tensor_of(AK_I32, SHAPE(1, 1, 2, 2), VALUES(0, 1, -5, 99))).data;             \
+        (void)counts, (void)indices, (change), a.layout = l;                                                           \
+        expect_message(call(ak_blocksparse_attention, &a), AK_INVALID, words);                                         \
+        assert_true(is_wiped(&memory, &a.out));                                                                        \
+        if (on_gpu() && strchr(words, '[') && !strstr(words, "shape")) attend(&a); /* unchecked, it must not fault */  \
+        arena_free(&memory);                                                                                           \
+    } while (0)
+
+static void bad_layouts(void **state) {
+    REFUSED(l->q_block = 0, "q_block is 0");
+    REFUSED(l->kv_block = 24, "kv_block is 24");
+    REFUSED(l->q_block = 7, "indices has shape [1, 1, 2, 2]; expected [1, 1, 3, any]");
+    REFUSED(l->counts = (ak_tensor){0}, "counts is missing");
+    REFUSED(l->blocks = l->indices, "expected one form");
+    REFUSED(counts[0] = INT32_MAX, "counts[0, 0, 0] is 2147483647");
+    REFUSED(counts[1] = 1, "indices[0, 0, 1, 0] is -5");
+    REFUSED(indices[1] = 3, "indices[0, 0, 0, 1] is 3; expected 0 to 2");
+    REFUSED(indices[1] = 0, "indices[0, 0, 0] lists block 0 twice");
+}
+
+static void expect_no_mask(const ak_mask_piece *piece, ak_status status, const char *words) {
+    ak_splash_mask *mask = NULL;
+    ak_splash_args args = {sizeof args, 70, 70, 1, &piece};
+    expect_message(ak_splash_mask_create(context, &args, &mask), status, words);
+    assert_null(mask);
+}
+
+static int32_t give_up(void *user, int32_t head, int32_t i, int32_t j, int32_t queries, int32_t keys,
+                       uint8_t *visible) {
+    return i ? 9 : (*visible = 1, 0);
+}
+
+static void bad_pieces(void **state) {
+    ak_mask_piece *loop = PIECE(AK_MASK_NOT);
+    loop->first = loop;
+    expect_no_mask(loop, AK_UNSUPPORTED, "contains itself");
+    expect_no_mask(PIECE(99), AK_INVALID, "kind is 99");
+    expect_no_mask(PIECE(AK_MASK_CHUNKED), AK_INVALID, "size is 0");
+    expect_no_mask(PIECE(AK_MASK_OR, .first = PIECE(AK_MASK_CAUSAL)), AK_INVALID, "second is NULL");
+    expect_no_mask(PIECE(AK_MASK_DENSE, .dense = arena_tensor(&memory, AK_BOOL, SHAPE(70, 71))), AK_INVALID,
+                   "dense has shape");
+    expect_no_mask(PIECE(AK_MASK_CALLBACK, .callback = give_up), AK_INVALID, "callback returned 9 at query 64");
+}
+
+static void density_and_picture_follow_the_pieces(void **state) {
+    enum { ROWS = 200, KEYS = 330 };
+    static uint8_t pixels[ROWS][KEYS];
+    const ak_mask_piece *const *tree =
+        PIECES(PIECE(AK_MASK_OR, .first = PIECE(AK_MASK_KEYS, .size = 70),
+                     .second = PIECE(AK_MASK_NOT, .first = PIECE(AK_MASK_LOCAL, 50, 3, 90))));
+    const ak_splash_mask *mask = arena_splash(&memory, ROWS, KEYS, 1, tree);
+    must(ak_splash_mask_draw(mask, 0, ROWS, KEYS, *pixels));
+    double visible = 0;
+    for (int i = 0; i < ROWS; i++)
+        for (int j = 0; j < KEYS; j++) {
+            assert_int_equal(pixels[i][j], 255 * piece_shows(*tree, 0, i, j));
+            visible += pixels[i][j] / 255.0;
+        }
+    expect_near(ak_splash_mask_density(mask), visible / ROWS / KEYS, AK_F32);
+    must(ak_splash_mask_draw(mask, 0, 1, 1, *pixels));
+    assert_int_equal(**pixels, ceil(255 * visible / ROWS / KEYS));
+}
+
+static void a_million_tokens_compile(void **state) {
+    const double tokens = 1 << 20, window = 4096;
+    const ak_splash_mask *mask = arena_splash(&memory, 1 << 20, 1 << 20, 1, PIECES(PIECE(AK_MASK_LOCAL, .left = 4095)));
+    assert_true(ak_splash_mask_density(mask) == (tokens * window - window * (window - 1) / 2) / tokens / tokens);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {TEST(a_layout_is_not_ignored),
+                                       TEST(a_stale_mask_is_refused),
+                                       TEST(bad_layouts),
+                                       TEST(bad_pieces),
+                                       TEST(density_and_picture_follow_the_pieces),
+                                       TEST(a_million_tokens_compile)};
+    return RUN_TESTS(tests);
+}
