@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -47,9 +48,11 @@ class Case:
     head_major: bool
     invariant: bool
     v_in_k: bool
-    decode: bool
-    flops: float
-    bytes: float
+    memory_bound: bool
+
+    @classmethod
+    def of(cls, row: dict[str, Any]) -> "Case":
+        return cls(*(row[field.name] for field in fields(cls)))
 
     @property
     def comparable(self) -> bool:
@@ -84,12 +87,12 @@ class Case:
         return visible
 
 
-def list_cases(backend: str, flags: list[str]) -> list[Case]:
+def list_cases(backend: str, flags: list[str]) -> list[dict[str, Any]]:
     bench = Path(library_path()).with_name("attnkit-bench")
     listing = subprocess.run([bench, "--backend", backend, "--list-cases", "--json", *flags], stdout=subprocess.PIPE)
     if listing.returncode:
         raise SystemExit(listing.returncode)
-    return [Case(*(row[field.name] for field in fields(Case))) for row in json.loads(listing.stdout)["cases"]]
+    return list(json.loads(listing.stdout)["cases"])
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Other flags (--case, or a shape) go to attnkit-bench, which lists the cases.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import math
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 
 import chart
+import ssd
 from cases import Case, Inputs, is_correct, list_cases, random_inputs
 from peers import Runner, ours, peers
 
@@ -28,20 +30,20 @@ EVICTED_BYTES = 2**28
 CPU_PAUSE = 0.03  # lets the other side's idle threads stop spinning
 
 
-def cpu_timer(run: Runner, rotation: "itertools.cycle[Inputs]") -> Timer:
+def cpu_timer(run: Callable[[], Any]) -> Timer:
     def once() -> float:
         time.sleep(CPU_PAUSE)
         start = time.perf_counter()
-        run(next(rotation))
+        run()
         return time.perf_counter() - start
 
     return once
 
 
-def gpu_timer(run: Runner, inputs: Inputs, sweep: torch.Tensor) -> Timer:
+def gpu_timer(run: Callable[[], Any], sweep: torch.Tensor) -> Timer:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        run(inputs)
+        run()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def once() -> float:
@@ -69,17 +71,27 @@ def checked_runners(case: Case, inputs: Inputs, device: str) -> dict[str, Runner
     return runners
 
 
-def measure(case: Case, device: str, rounds: int) -> dict[str, Any]:
+def attention_contenders(row: dict[str, Any], device: str) -> ssd.Contenders:
+    case = Case.of(row)
+    if not case.comparable:
+        return {}
     inputs = random_inputs(case, device)
-    runners = checked_runners(case, inputs, device)
+    copies = min(math.ceil(ROTATED_BYTES / row["bytes"]), 256) if case.memory_bound and device == "cpu" else 1
+    others = [Inputs(inputs.q, inputs.k.clone(), inputs.v.clone(), inputs.starts) for _ in range(copies - 1)]
+    rotation = itertools.cycle([inputs, *others])
+
+    def on_next(run: Runner) -> torch.Tensor:
+        return run(next(rotation))
+
+    return {name: functools.partial(on_next, run) for name, run in checked_runners(case, inputs, device).items()}
+
+
+def measure(case: dict[str, Any], contenders: ssd.Contenders, device: str, rounds: int) -> dict[str, Any]:
     if device == "cpu":
-        copies = min(math.ceil(ROTATED_BYTES / case.bytes), 256) if case.decode else 1
-        others = [Inputs(inputs.q, inputs.k.clone(), inputs.v.clone(), inputs.starts) for _ in range(copies - 1)]
-        rotation = itertools.cycle([inputs, *others])
-        timers = {name: cpu_timer(run, rotation) for name, run in runners.items()}
+        timers = {name: cpu_timer(run) for name, run in contenders.items()}
     else:
         sweep = torch.ones(EVICTED_BYTES // 4, device=device)
-        timers = {name: gpu_timer(run, inputs, sweep) for name, run in runners.items()}
+        timers = {name: gpu_timer(run, sweep) for name, run in contenders.items()}
 
     times: dict[str, list[float]] = {name: [] for name in timers}
     orders = itertools.cycle(itertools.permutations(timers))  # a call inherits its clock from the one before
@@ -89,14 +101,14 @@ def measure(case: Case, device: str, rounds: int) -> dict[str, Any]:
     # A shared CPU's medians wander with its neighbours, so there the best time counts.
     seconds = {name: (min if device == "cpu" else statistics.median)(all_times) for name, all_times in times.items()}
     unit, work = (
-        ("GB/s", case.bytes / 1e9)
-        if case.decode
-        else ("GFLOP/s", case.flops / 1e9)
+        ("GB/s", case["bytes"] / 1e9)
+        if case["memory_bound"]
+        else ("GFLOP/s", case["flops"] / 1e9)
         if device == "cpu"
-        else ("TFLOP/s", case.flops / 1e12)
+        else ("TFLOP/s", case["flops"] / 1e12)
     )
     return {
-        "name": case.name,
+        "name": case["name"],
         "unit": unit,
         "seconds": seconds,
         "speed": {name: work / s for name, s in seconds.items()},
@@ -143,10 +155,15 @@ def main() -> None:
         runs = [{"device": device_name(args.backend), "torch": torch.__version__, "cases": []}]
         print(f"{runs[0]['device']}, PyTorch {torch.__version__}")
         for case in list_cases(args.backend, bench_flags):
-            if not case.comparable:
-                print(f"{case.name:20}has no peer here; attnkit-bench times it")
+            contenders = (attention_contenders if case["operation"] == "attention" else ssd.contenders)(
+                case, args.backend
+            )
+            if not contenders:
+                print(f"{case['name']:20}has no peer here; attnkit-bench times it")
                 continue
-            runs[0]["cases"].append(measure(case, args.backend, args.rounds or (12 if args.backend == "cpu" else 96)))
+            runs[0]["cases"].append(
+                measure(case, contenders, args.backend, args.rounds or (12 if args.backend == "cpu" else 96))
+            )
             print(describe(runs[0]["cases"][-1]), flush=True)
     if args.save:
         args.save.write_text(json.dumps(runs[0], indent=1) + "\n")

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { CHECKED_ROWS = 64, MOST_RUNS = 500, EXIT_USAGE = 2 };
+enum { MOST_RUNS = 500, EXIT_USAGE = 2 };
 
 typedef struct bench {
     options options;
@@ -19,29 +19,15 @@ typedef struct bench {
     double limits[AK_BF16 + 1]; // FLOP/s by compute type; bytes a second at AK_NONE
 } bench;
 
-static void show_progress(const char *step, const scenario *s) {
+static void show_progress(const char *step, const bench_case *s) {
     if (isatty(STDERR_FILENO))
         fprintf(stderr, *step ? "\r\033[K%s %s..." : "\r\033[K", step, s->name);
     else if (*step)
         fprintf(stderr, "%s %s\n", step, s->name);
 }
 
-// The first row, the last one and random ones.
-static double sampled_error(const ak_attention_args *args) {
-    double worst = 0;
-#pragma omp parallel for reduction(max : worst)
-    for (int n = 0; n < CHECKED_ROWS; n++) {
-        rng r = {(uint64_t)n};
-        int last_sequence = sequence_count(args) - 1, last_head = q_head_count(args) - 1;
-        sequence s = sequence_at(args, n < 2 ? n * last_sequence : random_int(&r, 0, last_sequence));
-        int i = n < 2 ? n * (s.q_rows - 1) : random_int(&r, 0, s.q_rows - 1);
-        worst = fmax(worst, row_error(args, s, i, n < 2 ? n * last_head : random_int(&r, 0, last_head)));
-    }
-    return worst;
-}
-
-static double limit_for(bench *b, const scenario *s) {
-    ak_type type = is_decode(s) ? AK_NONE : s->compute_type ? s->compute_type : s->type;
+static double limit_for(bench *b, const bench_case *s) {
+    ak_type type = s->limited_by;
     if (b->limits[type] == 0) {
         show_progress("measuring the machine's limit for", s);
         b->limits[type] = type ? b->machine.peak_flops(b->context, type) : b->machine.peak_read_bytes(b->context);
@@ -53,34 +39,23 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static void run_attention(const ak_context *context, const job *j, void *stream) {
-    ak_attention_args args = *(const ak_attention_args *)j->args;
-    args.stream = stream;
-    must(ak_flash_attention(context, &args));
-}
-
-static result run_case(bench *b, scenario s) {
-    show_progress("checking", &s);
+static result run_case(bench *b, const bench_case *s) {
+    show_progress("checking", s);
     arena memory = {.context = b->context, .guard_front = true};
-    s.features |= WORKSPACE;
-    ak_attention_args args = make_call(&memory, s, 1), twin = on_device(&memory, args);
     result r = {0};
-    must(ak_attention_query(b->context, &twin, &r.workspace_bytes, &r.kernel));
-    must(arena_attention(&memory, &args));
-    r.error = sampled_error(&args);
+    job j = s->prepare(s->scenario, &memory, &r);
     if (r.error <= 1) {
-        show_progress("timing", &s);
+        show_progress("timing", s);
         double seconds[MOST_RUNS];
-        job j = {run_attention, &twin, {is_decode(&s) ? &twin.k : NULL, is_decode(&s) ? &twin.v : NULL}};
         r.runs = b->machine.time(b->context, &j, b->options.seconds, seconds, MOST_RUNS);
         qsort(seconds, (size_t)r.runs, sizeof *seconds, ascending);
         r.best_seconds = seconds[0];
         r.median_seconds = seconds[r.runs / 2];
         if (b->machine.time_enqueueing) r.host_seconds = b->machine.time_enqueueing(b->context, &j);
-        r.limit = limit_for(b, &s);
+        r.limit = limit_for(b, s);
     }
     arena_free(&memory);
-    show_progress("", &s);
+    show_progress("", s);
     return r;
 }
 
@@ -111,23 +86,22 @@ static void check_shape(const bench *b, scenario s) {
     }
 }
 
-static bool is_chosen(const options *o, const scenario *s) {
-    return !o->filter || !fnmatch(o->filter, s->name, FNM_CASEFOLD);
+static bool is_chosen(const options *o, const bench_case *s) {
+    return !o->filter || !fnmatch(o->filter, s->name, FNM_CASEFOLD | FNM_EXTMATCH);
 }
 
-static int run_cases(bench *b, const scenario *cases) {
+static int run_cases(bench *b, const bench_case *cases, int count) {
     int chosen = 0, wrong = 0;
-    for (const scenario *s = cases; s->name; s++) chosen += is_chosen(&b->options, s);
+    for (const bench_case *s = cases; s < cases + count; s++) chosen += is_chosen(&b->options, s);
     if (!chosen) {
         fprintf(stderr, "attnkit-bench: --case is \"%s\", which matches nothing in --list-cases\n", b->options.filter);
         return EXIT_USAGE;
     }
     begin_report(b->options.json, ak_context_description(b->context));
-    for (; cases->name; cases++) {
-        if (!is_chosen(&b->options, cases)) continue;
-        scenario s = with_defaults(*cases);
+    for (const bench_case *s = cases; s < cases + count; s++) {
+        if (!is_chosen(&b->options, s)) continue;
         result r = b->options.list_cases ? (result){0} : run_case(b, s);
-        report_case(&s, b->options.list_cases ? NULL : &r);
+        report_case(s, b->options.list_cases ? NULL : &r);
         wrong += r.error > 1;
     }
     end_report();
@@ -152,10 +126,12 @@ int main(int argc, char **argv) {
     }
 #endif
     if (b.options.seconds == 0) b.options.seconds = backend == AK_BACKEND_CPU ? 1 : 0.2;
-    scenario custom[] = {b.options.shape, {0}};
+    scenario *custom = &b.options.shape;
     if (!custom->type) custom->type = backend == AK_BACKEND_CPU ? AK_F32 : AK_BF16;
     if (custom->name) check_shape(&b, with_defaults(*custom));
-    int status = run_cases(&b, custom->name ? custom : suite_for(backend));
+    bench_case cases[MOST_CASES];
+    if (custom->name) *cases = attention_case(custom);
+    int status = run_cases(&b, cases, custom->name ? 1 : list_suite(backend, cases));
     ak_context_destroy(b.context);
     return status;
 }

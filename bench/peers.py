@@ -80,7 +80,7 @@ def _flash_attention_3(case: Case) -> Runner | None:
         return None
     from flash_attn_interface import flash_attn_func, flash_attn_varlen_func
 
-    options = {"causal": case.causal, "window_size": _window(case), "num_splits": 0 if case.decode else 1}
+    options = {"causal": case.causal, "window_size": _window(case), "num_splits": 0 if case.memory_bound else 1}
     if case.packed:
         return lambda x: flash_attn_varlen_func(
             x.q, x.k, x.v, x.starts, x.starts, case.q_length, case.kv_length, **options

@@ -1,9 +1,5 @@
 #include "suite.h"
 
-#include "harness/sparse.h"
-
-#include <math.h>
-
 #define CASE(title, t, b, sq, sk, hq, hkv, d, ...) {title, b, sq, sk, hq, hkv, d, .type = t, .features = __VA_ARGS__}
 
 // llama.cpp's call has f32 queries and 16-bit products.
@@ -94,39 +90,25 @@ static const scenario gpu_suite[] = {
     {0},
 };
 
-const scenario *suite_for(ak_backend backend) { return backend == AK_BACKEND_CPU ? cpu_suite : gpu_suite; }
+#define MAMBA(name, t, batch, tokens, heads, groups, more)                                                             \
+    {name, batch, tokens, heads, groups, 64, 128, SKIP | SOFTPLUS | (more), .type = (t)}
 
-static int q_length_of(const scenario *s, int b) { return s->q_lengths ? s->q_lengths[b] : s->q_length; }
-static int kv_length_of(const scenario *s, int b) { return s->kv_lengths ? s->kv_lengths[b] : s->kv_length; }
+static const ssd_scenario cpu_ssd[] = {
+    MAMBA("ssd-2k", AK_F32, 1, 2048, 32, 1, 0), MAMBA("ssd-step", AK_F32, 16, 1, 128, 8, STEP), {0}};
 
-// The keys that any of the queries `first` to `last` sees.
-static double visible_keys(const scenario *s, int b, int first, int last) {
-    double length = kv_length_of(s, b), shift = length - q_length_of(s, b);
-    double begin = window_of(s)  ? fmax(first + shift + 1 - window_of(s), 0)
-                   : s->document ? first - first % s->document
-                                 : 0;
-    return fmax((s->features & (CAUSAL | CAUSAL_BIAS) || window_of(s) ? last + shift + 1 : length) - begin, 0);
-}
+static const ssd_scenario gpu_ssd[] = {
+    MAMBA("ssd-4k", AK_BF16, 4, 4096, 128, 8, 0),
+    MAMBA("ssd-2k", AK_BF16, 1, 2048, 80, 1, 0),
+    MAMBA("ssd-long", AK_BF16, 1, 65536, 8, 1, 0),
+    MAMBA("ssd-step", AK_BF16, 128, 1, 128, 8, STEP),
+    {0},
+};
 
-static double share_of_blocks(const scenario *s) {
-    if (!s->q_block) return 1;
-    int rows = (s->q_length - 1) / s->q_block + 1, columns = (s->kv_length - 1) / s->kv_block + 1;
-    double shown = 0, all = (double)s->batch * s->q_heads * rows * columns;
-    for (int row = 0; row < s->batch * s->q_heads * rows; row++)
-        for (int column = 0; column < columns; column++) shown += block_is_shown(s, row / rows, row % rows, column);
-    return shown / all;
-}
-
-double count_flops(const scenario *s) {
-    double pairs = 0;
-    for (int b = 0; b < s->batch; b++)
-        for (int i = 0; i < q_length_of(s, b); i++) pairs += visible_keys(s, b, i, i);
-    return 2 * pairs * share_of_blocks(s) * s->q_heads * (s->head_size + s->value_size);
-}
-
-double count_bytes(const scenario *s) {
-    double keys = 0;
-    for (int b = 0; b < s->batch; b++) keys += visible_keys(s, b, 0, q_length_of(s, b) - 1);
-    int64_t value_bytes = s->features & V_IN_K ? 0 : bytes_of(s->v_type, s->value_size);
-    return keys * s->kv_heads * (double)(bytes_of(s->k_type, s->head_size) + value_bytes);
+int list_suite(ak_backend backend, bench_case *cases) {
+    int count = 0;
+    for (const scenario *s = backend == AK_BACKEND_CPU ? cpu_suite : gpu_suite; s->name; s++)
+        cases[count++] = attention_case(s);
+    for (const ssd_scenario *s = backend == AK_BACKEND_CPU ? cpu_ssd : gpu_ssd; s->name; s++)
+        cases[count++] = ssd_case(s);
+    return count;
 }

@@ -1,8 +1,6 @@
 // Seeded random shapes and option mixes, against float64. An argument sets how many.
 #include "fixture.h"
 
-#define PICK(r, ...) ((int[]){__VA_ARGS__}[random_int(r, 0, COUNT(((int[]){__VA_ARGS__})) - 1)])
-
 static int rounds = 400;
 
 static void choose_types(rng *r, scenario *s) {

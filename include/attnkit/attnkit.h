@@ -23,6 +23,8 @@ extern "C" {
 #define AK_MAX_HEAD_SIZE 576
 #define AK_MAX_PARTS 32
 #define AK_MAX_MASK_PIECES 256
+#define AK_MAX_SSD_SIZE 256
+#define AK_MAX_STEP_TOKENS 16
 
 // The version of the loaded library, which may be newer than AK_VERSION.
 AK_API const char *ak_version(void);
@@ -278,6 +280,56 @@ typedef struct ak_merge_args {
 
 // Combines results over disjoint sets of keys into the result over them all. Give a sink to one part only.
 AK_API ak_status ak_merge_attention(const ak_context *context, const ak_merge_args *args);
+
+// ---- Mamba-2 SSD ----
+
+// For each token, with d = clamp(softplus(dt + dt_bias)): S = exp(d * A) * S + d * outer(x, B), and
+// out = (S . C + D * x) * z * sigmoid(z). In a step, [T] stands for [B], or for [B, tokens].
+typedef struct ak_ssd_args {
+    uint64_t struct_size;
+
+    // All are of any float type. The last axis of x, B, C, z, out and a state is dense.
+    ak_tensor x;       // [T, H, P]
+    ak_tensor dt;      // [T, H]
+    ak_tensor A;       // [H], not positive
+    ak_tensor B;       // [T, G, N]. Head h reads group h / (H / G)
+    ak_tensor C;       // like B
+    ak_tensor out;     // like x
+    ak_tensor D;       // [H] or [H, P], optional
+    ak_tensor z;       // like x, optional
+    ak_tensor dt_bias; // [H], optional
+
+    void *stream;
+    void *workspace; // as for attention; ak_ssd_query gives the size. A step needs none
+    uint64_t workspace_size;
+
+    int32_t dt_softplus;
+    float dt_min;
+    float dt_max;         // infinite by default
+    int32_t has_dt_max;   // makes a dt_max of 0 count
+    int32_t compute_type; // the ak_type that the products' operands may be rounded to; x's by default
+    int32_t chunk_size;   // with cu_chunk_seqlens: a power of two that no chunk exceeds
+
+    // A scan's sequences: one, or cu_seqlens, or the three tables of Megatron and vLLM. Index tensors are i32.
+    ak_tensor cu_seqlens;         // [B + 1]
+    ak_tensor cu_chunk_seqlens;   // [chunks + 1]
+    ak_tensor seq_idx;            // [chunks]: where it changes, the state restarts as that sequence's initial one
+    ak_tensor last_chunk_indices; // [B]: the chunk after which a sequence's final state is taken
+
+    // States are [slots, H, P, N]. Sequence b has slot b unless indices say otherwise.
+    ak_tensor initial_states;      // of a scan, optional
+    ak_tensor final_states;        // of a scan, optional; it may be the same pool
+    ak_tensor raw_states;          // of a scan, optional: one after each chunk
+    ak_tensor states;              // of a step, in place
+    ak_tensor state_indices;       // [B]. Negative: a scan starts from zero; a step gives zeros and touches nothing
+    ak_tensor final_state_indices; // [B], or a step's [T] for the state after each token. Negative: not stored
+} ak_ssd_args;
+
+AK_API ak_status ak_ssd_scan(const ak_context *context, const ak_ssd_args *args);
+AK_API ak_status ak_ssd_step(const ak_context *context, const ak_ssd_args *args);
+// As ak_attention_query, for a scan.
+AK_API ak_status ak_ssd_query(const ak_context *context, const ak_ssd_args *args, uint64_t *workspace_size,
+                              const char **kernel);
 
 // ---- Packing ----
 

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/merge.h"
 #include "core/packing.h"
+#include "core/ssd.h"
 
 typedef struct ak_device {
     int32_t index;
@@ -54,6 +55,9 @@ typedef struct ak_backend_table {
     ak_status (*merge)(const ak_call *call, const ak_merge *problem);
     ak_status (*write_cache)(const ak_call *call, const ak_cache_write *problem);
     ak_status (*repack)(const ak_call *call, const ak_packing *problem);
+    ak_plan (*plan_scan)(const ak_device *device, const ak_ssd *problem);
+    ak_status (*scan)(const ak_call *call, const ak_ssd *problem);
+    ak_status (*step)(const ak_call *call, const ak_ssd *problem);
 } ak_backend_table;
 
 // The one symbol that a GPU module exports. It gives a table for each family of devices, and then NULL.

@@ -16,6 +16,13 @@
 #define AK_INLINE static inline __attribute__((always_inline))
 #endif
 
+// For short loops, which a GPU compiler would unroll at a great cost in registers.
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define AK_ROLLED _Pragma("unroll 1")
+#else
+#define AK_ROLLED
+#endif
+
 #define AK_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define AK_LOG2E 1.44269504088896340736f
 

@@ -21,7 +21,7 @@ typedef struct ak_runs {
 AK_INLINE ak_runs ak_runs_from(const ak_splash *m, int32_t head, int32_t i, int32_t cell) {
     const int32_t *row = m->row_starts + (int64_t)head * m->head_rows + i / AK_CELL;
     ak_runs runs = {m->runs + row[0], m->runs + row[1]};
-    for (const ak_run *high = runs.end; runs.first < high;) {
+    AK_ROLLED for (const ak_run *high = runs.end; runs.first < high;) {
         const ak_run *middle = runs.first + (high - runs.first) / 2;
         if (middle->end > cell)
             high = middle;
@@ -40,7 +40,7 @@ AK_INLINE uint64_t ak_splash_bits(const ak_splash *m, int32_t head, int32_t i, i
 AK_INLINE uint32_t ak_splash_marks(const ak_splash *m, int32_t head, int32_t i, int32_t word) {
     int32_t cell = word * AK_WORD_CELLS;
     uint32_t visible = 0, whole = 0;
-    for (ak_runs runs = ak_runs_from(m, head, i, cell); runs.first < runs.end; runs.first++) {
+    AK_ROLLED for (ak_runs runs = ak_runs_from(m, head, i, cell); runs.first < runs.end; runs.first++) {
         int32_t begin = ak_max(runs.first->begin - cell, 0), end = ak_min(runs.first->end - cell, AK_WORD_CELLS);
         if (begin >= AK_WORD_CELLS) break;
         uint32_t cells = (uint32_t)AK_VISIBLE_MARKS << 2 * begin & ~0u >> 2 * (AK_WORD_CELLS - end);
@@ -63,7 +63,8 @@ AK_INLINE uint64_t ak_layout_word(const ak_layout *l, int64_t n) {
     if (l->blocks.type == AK_I32)
         count = ak_min(*(const int32_t *)ak_pair_row(&l->counts, at.batch, at.token, at.head), l->columns);
     uint64_t bits = 0;
-    for (int32_t entry = l->blocks.type == AK_I32 ? 0 : ak_divide(stripe, l->stripes); entry < count; entry++) {
+    AK_ROLLED for (int32_t entry = l->blocks.type == AK_I32 ? 0 : ak_divide(stripe, l->stripes); entry < count;
+                   entry++) {
         const char *given = blocks + entry * l->blocks.key;
         int64_t block = l->blocks.type == AK_I32 ? *(const int32_t *)given : *given ? entry : -1;
         int64_t begin = ak_max64(block * l->stripes.value - stripe, 0),
@@ -104,16 +105,18 @@ typedef struct ak_patch {
 
 AK_INLINE uint32_t ak_sparse_marks(const ak_attention *p, ak_patch at, int32_t word) {
     uint32_t marks = p->splash.runs ? 0 : AK_VISIBLE_MARKS;
-    for (int32_t head = p->splash.head_rows ? at.first_head : at.last_head; p->splash.runs && head <= at.last_head;
-         head++)
+    AK_ROLLED for (int32_t head = p->splash.head_rows ? at.first_head : at.last_head;
+                   p->splash.runs && head <= at.last_head; head++) AK_ROLLED
         for (int32_t row = at.first / AK_CELL; row <= at.last / AK_CELL; row++)
             marks |= ak_splash_marks(&p->splash, head, row * AK_CELL, word);
     const ak_layout *l = &p->layout;
     if (!l->q_block.value) return marks;
     uint64_t shown = 0, hidden = 0;
-    for (int32_t head = l->shared_by.value == 1 ? at.first_head : at.last_head; head <= at.last_head; head++) {
+    AK_ROLLED for (int32_t head = l->shared_by.value == 1 ? at.first_head : at.last_head; head <= at.last_head;
+                   head++) {
         const uint64_t *row = ak_layout_row(l, at.b, head, at.first), *last = ak_layout_row(l, at.b, head, at.last);
-        for (; row <= last; row += l->row_words) shown |= row[word], hidden |= ~row[word];
+        AK_ROLLED for (; row <= last; row += l->row_words)
+            shown |= row[word], hidden |= ~row[word];
     }
     shown |= shown >> 2, hidden |= hidden >> 2;
     return ak_both_marks(marks, ak_marks_of_nibbles(shown | shown >> 1) | ak_marks_of_nibbles(hidden | hidden >> 1)
@@ -123,8 +126,8 @@ AK_INLINE uint32_t ak_sparse_marks(const ak_attention *p, ak_patch at, int32_t w
 // Spares a long sequence's tiles the walk over all keys.
 AK_INLINE ak_range ak_sparse_reach(const ak_attention *p, ak_patch at) {
     ak_range reach = {p->splash.runs ? INT32_MAX : 0, p->splash.runs ? 0 : INT32_MAX};
-    for (int32_t head = p->splash.head_rows ? at.first_head : at.last_head; p->splash.runs && head <= at.last_head;
-         head++)
+    AK_ROLLED for (int32_t head = p->splash.head_rows ? at.first_head : at.last_head;
+                   p->splash.runs && head <= at.last_head; head++) AK_ROLLED
         for (int32_t row = at.first / AK_CELL; row <= at.last / AK_CELL; row++) {
             const int32_t *starts = p->splash.row_starts + (int64_t)head * p->splash.head_rows + row;
             if (starts[0] == starts[1]) continue;

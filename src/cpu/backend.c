@@ -76,4 +76,7 @@ const ak_backend_table ak_cpu_table = {
     .merge = ak_cpu_merge,
     .write_cache = ak_cpu_write_cache,
     .repack = ak_cpu_repack,
+    .plan_scan = ak_cpu_plan_scan,
+    .scan = ak_cpu_scan,
+    .step = ak_cpu_step,
 };

@@ -3,6 +3,7 @@
 #include "cpu/rows.h"
 
 extern const ak_cpu_kernel AK_FOR_ISA(ak_prefill), AK_FOR_ISA(ak_decode);
+extern const ak_ssd_kernel AK_FOR_ISA(ak_ssd);
 
 static void add_row(float *sums, float factor, int32_t type, const char *row, int count) {
     float values[AK_MAX_HEAD_SIZE];
@@ -11,4 +12,4 @@ static void add_row(float *sums, float factor, int32_t type, const char *row, in
 }
 
 const ak_cpu_isa AK_FOR_ISA(ak_isa) = {
-    AK_ISA_NAME, &AK_FOR_ISA(ak_prefill), &AK_FOR_ISA(ak_decode), {add_row, write_row}};
+    AK_ISA_NAME, &AK_FOR_ISA(ak_prefill), &AK_FOR_ISA(ak_decode), &AK_FOR_ISA(ak_ssd), {add_row, write_row}};

@@ -3,6 +3,7 @@
 
 #include "core/merge.h"
 #include "core/sparsity.h"
+#include "core/ssd.h"
 
 // Some query rows of some KV heads, against some keys. Row r of a KV head is token r / group of query head
 // kv_head * group + r % group.
@@ -28,6 +29,21 @@ typedef struct ak_cpu_kernel {
     void (*run)(const ak_attention_task *task, char *scratch);
 } ak_cpu_kernel;
 
+// A run of chunks, for some of a group's panels. A panel is up to `panel_width` channels of one head.
+typedef struct ak_scan_task {
+    const ak_ssd *problem;
+    int32_t chunk, group, panels;
+    int64_t first_panel;
+} ak_scan_task;
+
+typedef struct ak_ssd_kernel {
+    const char *name;
+    int32_t panel_width;
+    int64_t (*scratch_bytes)(const ak_ssd *problem, int64_t panels);
+    void (*scan)(const ak_scan_task *task, char *scratch);
+    void (*step)(const void *problem, int64_t first, int64_t end); // counts heads over all sequences
+} ak_ssd_kernel;
+
 // Rows of any type, to and from floats.
 typedef struct ak_row_kernels {
     void (*add)(float *sums, float factor, int32_t type, const char *row, int count);
@@ -37,6 +53,7 @@ typedef struct ak_row_kernels {
 typedef struct ak_cpu_isa {
     const char *name;
     const ak_cpu_kernel *prefill, *decode;
+    const ak_ssd_kernel *ssd;
     ak_row_kernels rows;
 } ak_cpu_isa;
 

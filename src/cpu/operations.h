@@ -8,5 +8,8 @@ ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem);
 ak_status ak_cpu_merge(const ak_call *call, const ak_merge *problem);
 ak_status ak_cpu_write_cache(const ak_call *call, const ak_cache_write *problem);
 ak_status ak_cpu_repack(const ak_call *call, const ak_packing *problem);
+ak_plan ak_cpu_plan_scan(const ak_device *device, const ak_ssd *problem);
+ak_status ak_cpu_scan(const ak_call *call, const ak_ssd *problem);
+ak_status ak_cpu_step(const ak_call *call, const ak_ssd *problem);
 
 void ak_cpu_fill_layout(int threads, const ak_layout *layout);

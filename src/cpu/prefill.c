@@ -17,25 +17,11 @@ typedef struct packed_rows {
     int32_t first;
 } packed_rows;
 
-// An odd number of cache lines, so that walking down a column meets every cache set.
-static int packed_stride(int size) { return (int)(ak_ceil_div(size, 16) | 1) * 16; }
-
 static int64_t scratch_bytes(const ak_attention *p, int32_t rows, int32_t heads) {
     size_t panels = (size_t)(whole_vectors(p->head_size) + whole_vectors(p->value_size)) * sizeof(panel_row);
     size_t packed = (size_t)(packed_stride(p->head_size) + packed_stride(p->value_size)) * sizeof(float);
     return ak_ceil_div(rows, PANEL_WIDTH) * (int64_t)(sizeof(tile) + panels) +
            (int64_t)(KEY_BLOCK * (packed + sizeof(panel_row)));
-}
-
-// Transposes `rows` x `columns` floats, both whole vectors.
-static void transpose(float *to, int to_stride, const float *from, int from_stride, int rows, int columns) {
-    for (int row = 0; row < rows; row += VEC_LANES)
-        for (int column = 0; column < columns; column += VEC_LANES) {
-            vec block[VEC_LANES];
-            unrolled_for (int i = 0; i < VEC_LANES; i++) block[i] = vec_load(from + (row + i) * from_stride + column);
-            vec_transpose(block);
-            unrolled_for (int i = 0; i < VEC_LANES; i++) vec_store(to + (column + i) * to_stride + row, block[i]);
-        }
 }
 
 static void begin_tile(tile *t, const ak_attention_task *task, const packed_rows *staging) {

@@ -5,6 +5,20 @@
 
 AK_INLINE int whole_vectors(int size) { return (int)ak_round_up(size, VEC_LANES); }
 
+// An odd number of cache lines, so that walking down a column meets every cache set.
+static inline int packed_stride(int size) { return (int)(ak_ceil_div(size, 16) | 1) * 16; }
+
+// Transposes `rows` x `columns` floats, both whole vectors.
+static inline void transpose(float *to, int to_stride, const float *from, int from_stride, int rows, int columns) {
+    for (int row = 0; row < rows; row += VEC_LANES)
+        for (int column = 0; column < columns; column += VEC_LANES) {
+            vec block[VEC_LANES];
+            unrolled_for (int i = 0; i < VEC_LANES; i++) block[i] = vec_load(from + (row + i) * from_stride + column);
+            vec_transpose(block);
+            unrolled_for (int i = 0; i < VEC_LANES; i++) vec_store(to + (column + i) * to_stride + row, block[i]);
+        }
+}
+
 // Carves the next part out of a task's scratch.
 AK_INLINE void *take(char **scratch, size_t bytes) {
     *scratch += bytes;

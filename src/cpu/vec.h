@@ -62,6 +62,12 @@ AK_INLINE vec vec_tanh(vec x) {
     return growth / (growth + 2);
 }
 
+// y * z * sigmoid(z)
+AK_INLINE vec vec_gate(vec y, vec z) {
+    vec small = vec_exp(-vec_max(z, -z));
+    return y * z * vec_select(z < 0, small, vec_splat(1)) / (1 + small);
+}
+
 AK_INLINE void vec_transpose(vec rows[VEC_LANES]) {
     unrolled_for (int round = 1; round < VEC_LANES; round *= 2) {
         vec zipped[VEC_LANES];

@@ -71,16 +71,10 @@ template <bool kInLines> DEVICE void stream_async(void *to, const void *from, in
                  " [%0], [%1], 16, %2; }" ::"r"(shared_address(to)),                                                   \
                  "l"(from), "r"(count), "r"(int{wanted})                                                               \
                  : "memory")
-#ifndef QHINT
-#define QHINT ".L2::128B"
-#endif
-#ifndef LEVEL
-#define LEVEL "cg"
-#endif
     if constexpr (kInLines)
-        AK_STREAM(LEVEL, ".L2::256B");
+        AK_STREAM("cg", ".L2::256B");
     else
-        AK_STREAM("ca", QHINT);
+        AK_STREAM("ca", ".L2::128B");
 #undef AK_STREAM
 #endif
 }
@@ -95,6 +89,8 @@ DEVICE void copy_async(void *to, const void *from, bool real) {
                  : "memory");
 #endif
 }
+
+DEVICE void prefetch(const void *address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 DEVICE void close_copy_batch() {
 #if !AK_BEFORE_SM80
@@ -125,6 +121,8 @@ DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+
+DEVICE float fast_inverse(float x) { return __fdividef(1, x); }
 
 // Good to about 2^-11, as a 16-bit score is.
 DEVICE float fast_tanh(float x) {

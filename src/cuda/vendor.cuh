@@ -4,3 +4,7 @@
 #include "cuda/byte_tile.cuh"
 #include "cuda/launch.cuh"
 #include "gpu/lanes.cuh"
+
+#ifdef __CUDACC__
+#include "cuda/slab_copier.cuh"
+#endif

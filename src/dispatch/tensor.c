@@ -150,7 +150,8 @@ ak_status ak_check_memory(const ak_context *context, const ak_operands *operands
     const struct ak_operand *end = operands->list + operands->count;
     for (const struct ak_operand *a = operands->list; a < end; a++) {
         for (const struct ak_operand *b = operands->list; a->output && b < end; b++)
-            AK_REQUIRE(a == b || !overlap(a, b), "%s overlaps %s; an output needs memory of its own", a->name, b->name);
+            AK_REQUIRE(a == b || b->may_share == a->tensor || !overlap(a, b),
+                       "%s overlaps %s; an output needs memory of its own", a->name, b->name);
         AK_REQUIRE(!context->table->reaches || context->table->reaches(&context->device, a->tensor->data),
                    "%s.data is %p, which is host memory or another device's; expected memory of GPU %d", a->name,
                    a->tensor->data, context->device.index);

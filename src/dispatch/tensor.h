@@ -32,6 +32,7 @@ typedef struct ak_operands {
         const ak_tensor *tensor;
         int64_t span; // bytes from the first value to the end of the last
         bool output, gapless;
+        const ak_tensor *may_share; // an output that may overlap this input
     } list[2 * AK_MAX_PARTS + 2];
 } ak_operands;
 

@@ -84,11 +84,14 @@ int fit(DecodeLayout &l, const ak_device &device, const Kernel &kernel) {
     l.slab_bytes = l.v.offset + 16 * stride_for(l.v.type, kernel.width);
     l.stage_bytes = l.groups * l.slab_bytes;
     l.unscale_offset = rows * stride_for(kernel.type, kernel.width);
-    l.exchange_offset = l.unscale_offset + rows * int{sizeof(float)};
+    l.signals_offset = l.unscale_offset + rows * int{sizeof(float)};
+    l.exchange_offset = static_cast<int>(ak_round_up(l.signals_offset + 8 * kMostStages * l.groups, 128));
     l.stages_offset = l.exchange_offset + (slices > 1) * kMostDecodeWarps * kLanes * int{sizeof(Block)};
     int results_bytes = l.groups * rows * ak_partial_floats(kernel.width) * int{sizeof(float)};
-    for (int blocks = getenv("BLOCKS") ? atoi(getenv("BLOCKS"))
-                                       : ak_max(kRegisters / (decode_registers(kernel.format) * kLanes * l.warps()), 1);
+    for (int blocks =
+             getenv("BLOCKS")
+                 ? atoi(getenv("BLOCKS"))
+                 : ak_max(kRegisters / (decode_registers(kernel.format, kernel.width) * kLanes * l.warps()), 1);
          blocks; blocks--) {
         int room = (device.shared_bytes + kReservedBytes) / blocks - kReservedBytes - l.stages_offset;
         l.stages = ak_min(room / l.stage_bytes, getenv("STAGES") ? atoi(getenv("STAGES")) : kMostStages);
@@ -116,7 +119,7 @@ int shape_block(DecodePlan &plan, const ak_device &device, const ak_attention &p
          plan.heads--) {
         if (p.group % plan.heads) continue;
         l.team = ak_divisor_of(static_cast<int>(ak_ceil_div(plan.heads * plan.tokens, 16)) * slices);
-        for (l.groups = getenv("GROUPS_") ? atoi(getenv("GROUPS_")) : 4; l.groups; l.groups /= 2)
+        for (l.groups = 4; l.groups; l.groups /= 2)
             if (int blocks = l.warps() <= kMostDecodeWarps ? fit(l, device, kKernels[plan.kernel]) : 0) return blocks;
     }
     return 0;
@@ -158,16 +161,22 @@ DecodePlan DecodePlan::of(const ak_device &device, const ak_attention &p, Worksp
 
 ak_status DecodePlan::run(const ak_call &call, const Job &whole) const {
     const ak_attention &p = whole.problem;
-    DecodeJob job = {whole, layout, split, partials, !getenv("NOREH")};
+    DecodeJob job = {whole, layout, split, partials};
+    // Fetching a copier's description would hold up a short call.
+    auto describe = [&](SlabCopier &copier, const ak_rows &rows, const Lodging &to) {
+        return copier.describe(call.device->level, p, rows, to.bytes, stride_for(to.type, kKernels[kernel].width));
+    };
+    job.in_bulk = !getenv("NOBULK") && layout.in_runs && int64_t{p.batch} * p.keys.max_length >= 4096 &&
+                  describe(job.k, p.k, layout.k) && (layout.v_in_k || describe(job.v, p.v, layout.v));
     job.tiling.heads = ak_divisor_of(heads), job.tiling.head_blocks = ak_divisor_of(head_blocks),
     job.tiling.group = ak_divisor_of(p.group);
     Grid rows = {int64_t{split.merges(p.batch)} * tokens * p.q_heads,
                  (p.batch_invariant || p.batch > 8 ? 4 : kMostMergeWarps) * kLanes};
     rows.columns = static_cast<int>(ak_ceil_div(p.value_size, 4 * kLanes));
-    rows.overlaps = !getenv("NOPDL");
+    rows.overlaps = true;
     AK_TRY(check_items(rows.blocks, call.error));
     AK_TRY(launch(call, kKernels[kernel].function, {blocks(), layout.warps() * kLanes, layout.bytes}, job));
-    return merges && !getenv("NOMERGE") ? launch(call, merge_pieces, rows, job) : AK_OK;
+    return merges ? launch(call, merge_pieces, rows, job) : AK_OK;
 }
 
 } // namespace ak

@@ -34,7 +34,8 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
           group(from_lane(ak_divide(warp_id(), layout.team), 0)),
           member(from_lane(ak_remainder(warp_id(), layout.team), 0)) {}
 
-    DEVICE void run(Walk<kCell, kGeneral> walk, int slot) {
+    // `phases` has a bit for each stage's signal.
+    DEVICE void run(Walk<kCell, kGeneral> walk, int slot, uint32_t &phases) {
         load_queries<T, kWidth>(job, work, shared);
         SlabLoader<T, kFormat, kWidth> loader(job, work, member);
         // Lane s remembers the cue of stage s: this warp's first key, and in the low bits the Alterations.
@@ -47,22 +48,27 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
             }
             if (more && (key % kCell == 0 || key >= walk.reach.end)) more = walk.advance(job, work), key = walk.key;
             if (more) {
-                loader.load(slab(fill), key + 16 * group, walk.reach);
-                cues = lane_id() == fill ? (key + 16 * group) | walk.altered : cues;
+                bool signals = loader.load(slab(fill), key + 16 * group, walk.reach, signal(fill));
+                cues = lane_id() == fill ? (key + 16 * group) | walk.altered | signals * kSignals : cues;
                 key += ak_min(16 * layout.groups, INT32_MAX - key), filled++, fill = following(fill);
             }
             close_copy_batch();
             if (n < 0 || n >= filled) continue;
-            attend(slab(use), from_lane(cues, use));
+            int cue = from_lane(cues, use);
+            if (cue & kSignals) SlabCopier::await(signal(use), phases >> use & 1), phases ^= 1 << use;
+            attend(slab(use), cue & ~kSignals);
+            if (job.in_bulk && !(cue & kSignals)) SlabCopier::fence();
             use = following(use);
         }
         await_copies();
         __syncthreads();
         store(slot);
+        if (job.in_bulk) SlabCopier::fence();
         __syncthreads();
     }
 
   private:
+    static constexpr int kSignals = kAnyAlteration + 1;
     static constexpr int kSlices = slices_for(kWidth), kPanels = kWidth / kPanel, kOwnPanels = kPanels > 1 ? 2 : 1;
     static constexpr int kResultWidth = kSlices * kOwnPanels * kPanel, kUnroll = Tile<T>::kUnroll;
 
@@ -79,6 +85,7 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
     DEVICE int slice() const { return member % kSlices; }
     DEVICE int first_row() const { return member / kSlices * 16; }
     DEVICE int following(int stage) const { return stage + 1 == layout.stages ? 0 : stage + 1; }
+    DEVICE void *signal(int stage) const { return shared + layout.signals_offset + 8 * (group * kMostStages + stage); }
     DEVICE char *slab(int stage) const {
         return shared + layout.stages_offset + group * layout.slab_bytes + stage * layout.stage_bytes;
     }
@@ -213,18 +220,24 @@ template <typename T, int32_t kFormat, int kWidth> class Decode {
 
 // Neighbouring blocks take the heads of the same keys, which a token-major cache holds together.
 template <typename T, int32_t kFormat, int kWidth>
-__global__ void MOST_REGISTERS(decode_registers(kFormat), kMostDecodeWarps *kLanes)
+__global__ void MOST_REGISTERS(decode_registers(kFormat, kWidth), kMostDecodeWarps *kLanes)
     decode(KERNEL_ARGUMENT DecodeJob job) {
     if constexpr (Tile<T>::kCompiled) {
         let_next_kernel_start();
+        uint32_t phases = 0;
+        if (job.in_bulk) {
+            if (threadIdx.x < kMostStages * job.layout.groups)
+                SlabCopier::prepare(dynamic_shared() + job.layout.signals_offset + 8 * threadIdx.x);
+            __syncthreads();
+        }
         const Tiling &tiling = job.tiling;
         int head = ak_remainder(blockIdx.x, tiling.head_blocks) * tiling.heads.value;
-        job.split.for_each_piece(job.problem, ak_divide(blockIdx.x, tiling.head_blocks),
-                                 [&](const Stretch &at, ak_range keys, int slot) {
-                                     Work work = {at.sequence, 0, ak_min(at.sequence.q.rows, job.split.tokens), head,
-                                                  ak_divide(head, tiling.group)};
-                                     Decode<T, kFormat, kWidth>(job, work).run({job, work, at.keys, keys}, slot);
-                                 });
+        job.split.for_each_piece(
+            job.problem, ak_divide(blockIdx.x, tiling.head_blocks), [&](const Stretch &at, ak_range keys, int slot) {
+                Work work = {at.sequence, 0, ak_min(at.sequence.q.rows, job.split.tokens), head,
+                             ak_divide(head, tiling.group)};
+                Decode<T, kFormat, kWidth>(job, work).run({job, work, at.keys, keys}, slot, phases);
+            });
     }
 }
 

@@ -24,28 +24,26 @@ template <typename T, int32_t kFormat, typename Visit> DEVICE void with_format(c
 template <typename T, int32_t kFormat, int kWidth> class SlabLoader {
   public:
     DEVICE SlabLoader(const DecodeJob &job, const Work &work, int member)
-        : p(job.problem), layout(job.layout), work(work), own(member * kRowsAtOnce + lane_id() / kRowLanes),
+        : job(job), p(job.problem), layout(job.layout), work(work), own(member * kRowsAtOnce + lane_id() / kRowLanes),
           step(layout.team.value * kRowsAtOnce), k(first_share(layout.k, p.k)), v(first_share(layout.v, p.v)) {}
 
-    // Rows outside the reach become zeros.
-    DEVICE void load(char *slab, int key, ak_range reach) const {
-        if (!layout.in_runs || key < reach.begin || key > reach.end - 16) return load_any(slab, key, reach);
+    // Rows outside the reach become zeros. True where `signal` will tell of their arrival.
+    DEVICE bool load(char *slab, int key, ak_range reach, void *signal) const {
+        if (!layout.in_runs || key < reach.begin || key > reach.end - 16) return load_any(slab, key, reach), false;
         uint32_t outer = 0, token = key;
-        if (p.page_table.data)
-            outer = ak_page_at(&p, work.sequence.index, ak_divide(key, p.page_size)),
+        if (p.page_table.data) {
+            outer = ak_page_at(&p, work.sequence.index, ak_divide(key, p.page_size));
             token = ak_remainder(key, p.page_size);
-        auto fill = [&](const Lodging &to, const ak_rows &rows, Share share, int r) {
-            share.first += outer * uint64_t(rows.batch) + token * uint64_t(rows.token) + r * rows.token;
-            copy<true>(slab, to, own + r, share);
-        };
-        if (kWidth <= 256 && step == kRowsAtOnce && !layout.v_in_k) { // a warp on its own is worth unrolling
-            unrolled_for (int r = 0; r < 16; r += kRowsAtOnce) fill(layout.k, p.k, k, r);
-            unrolled_for (int r = 0; r < 16; r += kRowsAtOnce) fill(layout.v, p.v, v, r);
-            return;
+            if (key < reach.end - 256)
+                prefetch(ak_entry(&p.page_table, work.sequence.index, ak_divide(key + 256, p.page_size)));
         }
-#pragma unroll 1
-        for (int r = 0; own + r < 16; r += step)
-            if (fill(layout.k, p.k, k, r); !layout.v_in_k) fill(layout.v, p.v, v, r);
+        if (!job.in_bulk) return load_run(slab, outer, token), false;
+        if (own || lane_id()) return true;
+        if (!p.page_table.data) outer = work.sequence.index, token += work.sequence.kv.start;
+        SlabCopier::expect(signal, layout.slab_bytes);
+        job.k.start(slab, outer, token, work.kv_head, signal);
+        if (!layout.v_in_k) job.v.start(slab + layout.v.offset, outer, token, work.kv_head, signal);
+        return true;
     }
 
   private:
@@ -64,6 +62,7 @@ template <typename T, int32_t kFormat, int kWidth> class SlabLoader {
         }
     };
 
+    const DecodeJob &job;
     const ak_attention &p;
     const DecodeLayout &layout;
     const Work &work;
@@ -88,6 +87,21 @@ template <typename T, int32_t kFormat, int kWidth> class SlabLoader {
                                                        all || n + lane_offset() < kBytes);
             }
         });
+    }
+
+    DEVICE void load_run(char *slab, uint32_t outer, uint32_t token) const {
+        auto fill = [&](const Lodging &to, const ak_rows &rows, Share share, int r) {
+            share.first += outer * uint64_t(rows.batch) + token * uint64_t(rows.token) + r * rows.token;
+            copy<true>(slab, to, own + r, share);
+        };
+        if (kWidth <= 256 && step == kRowsAtOnce && !layout.v_in_k) { // a warp on its own is worth unrolling
+            unrolled_for (int r = 0; r < 16; r += kRowsAtOnce) fill(layout.k, p.k, k, r);
+            unrolled_for (int r = 0; r < 16; r += kRowsAtOnce) fill(layout.v, p.v, v, r);
+            return;
+        }
+#pragma unroll 1
+        for (int r = 0; own + r < 16; r += step)
+            if (fill(layout.k, p.k, k, r); !layout.v_in_k) fill(layout.v, p.v, v, r);
     }
 
     DEVICE void load_any(char *slab, int key, ak_range reach) const {

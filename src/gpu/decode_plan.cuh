@@ -9,11 +9,10 @@ constexpr int kPanel = 64;       // channels are taken so many at a time
 constexpr int kSliceWidth = 128; // the value channels that one warp keeps
 constexpr int kMostDecodeWarps = 8, kMostStages = 5;
 
-// Plain kernels leave room for twelve warps on a multiprocessor.
-#ifndef REGS
-#define REGS 168
-#endif
-constexpr int decode_registers(int32_t format) { return format == AK_NONE ? 255 : REGS; }
+// Plain kernels leave room for twelve or sixteen warps on a multiprocessor.
+constexpr int decode_registers(int32_t format, int width) {
+    return format == AK_NONE ? 255 : width > 128 || format == AK_FP8_E4M3 ? 168 : 128;
+}
 
 HOST_DEVICE constexpr int slices_for(int width) { return width <= kSliceWidth ? 1 : width / kSliceWidth; }
 
@@ -44,7 +43,7 @@ struct DecodeLayout {
     bool v_in_k, direct_q;
     bool in_runs; // a slab's rows are copied, lie in one page, and fill a plain kernel
     int32_t slab_bytes, stage_bytes;
-    int32_t unscale_offset, exchange_offset, stages_offset, bytes; // the queries come first
+    int32_t unscale_offset, signals_offset, exchange_offset, stages_offset, bytes; // the queries come first
 
     HOST_DEVICE int warps() const { return team.value * groups; }
 };
@@ -63,11 +62,24 @@ struct DecodePlan {
     ak_status run(const ak_call &call, const Job &job) const;
 };
 
+#if !AK_HAS_SLAB_COPIER
+// A vendor with a copy engine has one that works.
+struct SlabCopier {
+    bool describe(int, const ak_attention &, const ak_rows &, int, int) { return false; }
+    static DEVICE void prepare(void *) {}
+    static DEVICE void expect(void *, int) {}
+    DEVICE void start(char *, int, int, int, void *) const {}
+    static DEVICE void fence() {}
+    static DEVICE void await(void *, uint32_t) {}
+};
+#endif
+
 struct DecodeJob : Job {
     DecodeLayout layout;
     Split split;
     float *partials;
-    bool rehearses;
+    bool in_bulk; // the copiers bring the slabs that lie in runs
+    SlabCopier k, v;
 
     DEVICE float *partial_row(int64_t slot, Row row) const {
         return partials +

@@ -24,6 +24,13 @@ template <> struct Tile<float> {
         return left;
     }
 
+    static DEVICE Left load_left_transposed(const float *corner, int stride) {
+        Left left;
+        unrolled_for (int r = 0; r < Block::kRows; r++)
+            unrolled_for (int k = 0; k < 16; k++) left.rows[r][k] = corner[k * stride + Block::row(r)];
+        return left;
+    }
+
     static DEVICE Left as_left(const Block &x) {
         Left left;
         unrolled_for (int r = 0; r < Block::kRows; r++)

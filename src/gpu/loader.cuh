@@ -20,17 +20,19 @@ struct Channels {
     bool direct; // the rows are aligned and have the compute type
 };
 
-// Starts filling `to`, with all kThreads threads. source(r) is where row r starts, for the rows that are real(r);
-// the others become zeros.
+// Starts filling `to`, with kThreads neighbouring threads. source(r) is where row r starts, for the rows that are
+// real(r); the others become zeros.
 template <int kThreads, typename T, int kRows, int kWidth, typename Real, typename Source>
 DEVICE void load_rows(SharedRows<T, kRows, kWidth> &to, Channels channels, Real real, Source source) {
     constexpr int kChunk = 16 / sizeof(T), kChunks = kWidth / kChunk, kStep = kThreads / kChunks;
-    int first = threadIdx.x / kChunks, column = threadIdx.x % kChunks * kChunk, channel = channels.first + column;
+    int first = threadIdx.x % kThreads / kChunks, column = threadIdx.x % kChunks * kChunk,
+        channel = channels.first + column;
     bool inside = channel < channels.size;
     if (channels.direct) {
-        unrolled_for (int n = 0; n < kRows / kStep; n++) {
+        unrolled_for (int n = 0; n < (kRows + kStep - 1) / kStep; n++) {
             int r = first + n * kStep;
-            copy_async(to.at(r, column), source(r) + channel * sizeof(T), inside && real(r));
+            if (kRows % kStep == 0 || r < kRows)
+                copy_async(to.at(r, column), source(r) + channel * sizeof(T), inside && real(r));
         }
     } else {
         for (int r = first; r < kRows; r += kStep)

@@ -46,6 +46,7 @@ ak_status open_device(ak_device *device, ak_error *error) {
         AK_TRY(describe(device, error));
         AK_TRY(load_forward_kernels(*device, error));
         AK_TRY(load_decode_kernels(*device, error));
+        AK_TRY(load_scan_kernels(*device, error));
         return create_pool(device, error);
     });
 }
@@ -103,6 +104,9 @@ const ak_backend_table *backend_table() {
         entry<ak_merge, run_merge>,
         entry<ak_cache_write, run_cache_write>,
         entry<ak_packing, run_repack>,
+        plan_scan,
+        entry<ak_ssd, run_scan>,
+        entry<ak_ssd, run_step>,
     };
     return &table;
 }

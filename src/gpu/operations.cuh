@@ -31,4 +31,9 @@ ak_status run_merge(const ak_call &call, const ak_merge &problem);
 ak_status run_cache_write(const ak_call &call, const ak_cache_write &problem);
 ak_status run_repack(const ak_call &call, const ak_packing &problem);
 
+ak_status load_scan_kernels(const ak_device &device, ak_error *error);
+ak_plan plan_scan(const ak_device *device, const ak_ssd *problem);
+ak_status run_scan(const ak_call &call, const ak_ssd &problem);
+ak_status run_step(const ak_call &call, const ak_ssd &problem);
+
 } // namespace ak

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kMostMergeWarps *kLanes) merge_pieces(KERNEL_A
 
     // A rehearsal with no pieces fetches the code while the previous kernel runs.
 #pragma unroll 1
-    for (int live = job.rehearses ? 0 : 1; live < 2; live++) {
+    for (int live = 0; live < 2; live++) {
         if (live) await_previous_kernel();
         Partial all;
         float *next = own;

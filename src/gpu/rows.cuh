@@ -71,6 +71,26 @@ DEVICE void write_quad(int32_t type, char *row, int channel, int size, const Qua
         if (channel + i < size) write_value(type, row, channel + i, factor == 0 ? 0 : factor * x.values[i]);
 }
 
+// The same where the row is `aligned` to 16 bytes and holds whole quads.
+DEVICE Quad read_quad(int32_t type, const char *row, int channel, int size, bool aligned) {
+    if (!aligned) return read_quad(type, row, channel, size);
+    if (channel >= size) return {};
+    if (type == AK_F32) return *reinterpret_cast<const Quad *>(row + 4 * channel);
+    uint2 x = *reinterpret_cast<const uint2 *>(row + 2 * channel);
+    return {{unpack(type, x.x), unpack(type, x.x >> 16), unpack(type, x.y), unpack(type, x.y >> 16)}};
+}
+
+DEVICE void store_quad(int32_t type, char *row, int channel, int size, const Quad &x, bool aligned) {
+    if (!aligned) return write_quad(type, row, channel, size, x, 1);
+    if (channel < size && type == AK_F32) *reinterpret_cast<Quad *>(row + 4 * channel) = x;
+    if (channel < size && type != AK_F32)
+        *reinterpret_cast<uint2 *>(row + 2 * channel) = {pack(type, x.values[0], x.values[1]),
+                                                         pack(type, x.values[2], x.values[3])};
+}
+
+// y * z * sigmoid(z)
+DEVICE float gate(float y, float z) { return y * z * fast_inverse(1 + fast_exp2(z * -AK_LOG2E)); }
+
 // For kernels in which a warp takes one row at a time.
 constexpr int kRowWarps = 4;
 

@@ -1,6 +1,7 @@
 // Applies scale, cap, bias and visibility to a strip of scores: 16 query rows by kBlocks * 16 keys.
 #pragma once
 
+#include "gpu/strip.cuh"
 #include "gpu/walk.cuh"
 
 namespace ak {
@@ -13,13 +14,6 @@ inline bool alters_all_scores(const ak_attention &p) {
 inline bool needs_general_rules(const ak_attention &p) { return has_marks(p) || alters_all_scores(p); }
 
 template <typename T> constexpr bool kPrecise = kType<T> == AK_F32;
-
-// Calls visit(value, r, step) for each of a lane's elements; its column is Block::first_column() + step.
-template <int kBlocks, typename Visit> DEVICE void for_each(Block (&strip)[kBlocks], Visit visit) {
-    unrolled_for (int n = 0; n < kBlocks; n++)
-        unrolled_for (int c = 0; c < Block::kColumns; c++)
-            unrolled_for (int r = 0; r < Block::kRows; r++) visit(strip[n](r, c), r, 16 * n + Block::column_step(c));
-}
 
 // Scores are `unit` times the strip's values. Where they are `biased` they may be as large as a float gets.
 struct Scaling {
@@ -48,8 +42,8 @@ template <int kBlocks> class Rules {
                 return scaling;
             }
             if (altered & kMarked && ak_has_dense_rules(&p)) apply_dense_rules(scores);
-            if (altered & kMarked && ak_has_token_rules(&p.keys)) hide_other_segments(scores);
-            if (altered & kAtEdge || (altered & kMarked && ak_has_query_rules(&p))) hide_out_of_range(scores);
+            if (altered & kMarked && (ak_has_token_rules(&p.keys) || p.queries.valid.data)) hide_other_segments(scores);
+            if (altered & kAtEdge || (altered & kMarked && has_own_ranges())) hide_out_of_range(scores);
             return scaling;
         } else {
             if (altered) hide_out_of_range<false>(scores);
@@ -64,11 +58,13 @@ template <int kBlocks> class Rules {
     int first_row, key;
 
     // Rows past the sequence's length come out as zeros anyway, so they borrow the rules of its last query.
-    DEVICE Row row(int r) const {
-        Row result = job.tiling.row(work, first_row + Block::row(r));
+    DEVICE Row any_row(int row) const {
+        Row result = job.tiling.row(work, first_row + row);
         result.token = ak_min(result.token, ak_max(work.sequence.q.length - 1, 0));
         return result;
     }
+
+    DEVICE Row row(int r) const { return any_row(Block::row(r)); }
 
     template <bool kGeneral = true> DEVICE ak_query query(int r) const {
         const ak_sequence *s = &work.sequence;
@@ -76,6 +72,7 @@ template <int kBlocks> class Rules {
         return ak_query_from(&p, s, ak_default_position(&p, s, row(r).token));
     }
 
+    DEVICE bool has_own_ranges() const { return p.queries.positions.data || p.key_limits.data; }
     DEVICE int lane_key() const { return key + Block::first_column(); }
 
     template <bool kExact> DEVICE Scaling scale_and_cap(Strip &scores, int altered) const {
@@ -94,7 +91,7 @@ template <int kBlocks> class Rules {
         int begin[Block::kRows], end[Block::kRows];
         bool starts_late = false;
         unrolled_for (int r = 0; r < Block::kRows; r++) {
-            ak_query q = query<kGeneral>(r);
+            ak_query q = kGeneral && has_own_ranges() ? query(r) : query<false>(r);
             ak_range range = ak_range_of(q.first, q.last, q.limit);
             begin[r] = range.begin - lane_key();
             end[r] = range.end - lane_key();
@@ -107,17 +104,16 @@ template <int kBlocks> class Rules {
 
     DEVICE void hide_sparse(Strip &scores) const {
         constexpr int kCells = (16 * kBlocks + kCell - 1) / kCell;
-        uint64_t shown[Block::kRows][kCells] = {};
-#pragma unroll 1
-        for (int n = 0; n < Block::kRows * kCells; n++) {
-            Row at = row(n / kCells);
-            int cell = key / kCell + n % kCells;
-            uint64_t bits = 0;
-            if (work.sequence.q.length && cell <= (work.sequence.kv.length - 1) / kCell && work.sequence.kv.length)
-                bits = ak_sparse_bits(&p, work.sequence.index, at.head, at.token, cell) >> lane_key() % kCell;
-            unrolled_for (int m = 0; m < Block::kRows * kCells; m++)
-                if (m == n) shown[m / kCells][m % kCells] = bits;
-        }
+        static_assert(16 * kCells <= kLanes); // each lane looks up one row of one cell
+        const ak_sequence &sequence = work.sequence;
+        Row at = any_row(lane_id() % 16);
+        int cell = key / kCell + lane_id() / 16 % kCells;
+        bool real = sequence.q.length && int64_t{cell} * kCell < sequence.kv.length;
+        unsigned long long bits = real ? ak_sparse_bits(&p, sequence.index, at.head, at.token, cell) : 0,
+                           shown[Block::kRows][kCells];
+        unrolled_for (int n = 0; n < Block::kRows * kCells; n++)
+            shown[n / kCells][n % kCells] =
+                from_lane(bits, Block::row(n / kCells) + n % kCells * 16) >> lane_key() % kCell;
         for_each(scores,
                  [&](float &s, int r, int step) { s = shown[r][step / kCell] >> step % kCell & 1 ? s : -INFINITY; });
     }
@@ -192,7 +188,9 @@ template <int kBlocks> class Rules {
             j += kLanes;
         }
         unrolled_for (int r = 0; r < Block::kRows; r++)
-            own[r] = ak_int_at(&p.queries.segments, s.index, s.q.start + row(r).token, 0);
+            own[r] = ak_segment_at(&p.queries, s.index, s.q.start + row(r).token);
+        unrolled_for (int &segment : held) segment = ak_max(segment, -1);
+        unrolled_for (int &segment : own) segment = segment < 0 ? -2 : segment;
         for_each(scores, [&](float &score, int r, int step) {
             if (r == 0) other = from_lane(held[step / kLanes], step % kLanes + Block::first_column());
             score = other == own[r] ? score : -INFINITY;

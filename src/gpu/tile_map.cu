@@ -1,6 +1,6 @@
 #include AK_VENDOR_HEADER
 
-#include "gpu/walk.cuh"
+#include "gpu/tile_map.cuh"
 
 namespace ak {
 namespace {
@@ -8,6 +8,7 @@ namespace {
 struct MapJob {
     ak_attention problem;
     TileMap map;
+    Slots bands; // the rows of cells that a block marks together
 };
 
 struct Cell {
@@ -70,48 +71,46 @@ DEVICE int mark_dense(const ak_attention &p, const Cell &cell) {
     return marks;
 }
 
-DEVICE int mark_cell(const ak_attention &p, const Cell &cell) {
-    ak_range reach = KeyRanges::of(p, cell.sequence, cell.token, ak_max(cell.tokens, 0)).reach;
-    bool has_positions = p.queries.positions.data || p.keys.positions.data;
-    if (cell.tokens <= 0 || cell.keys <= 0) return has_positions * AK_SOME_ALTERED;
-    if (!has_positions && (cell.key >= reach.end || cell.key + cell.keys <= reach.begin)) return 0;
-    ak_query_span queries = span_of_tokens(
-        cell.tokens, [&](int i) { return ak_span_of_query(ak_query_at(&p, &cell.sequence, cell.token + i)); },
-        ak_join_queries);
-    ak_key_span keys = span_of_tokens(
-        cell.keys, [&](int j) { return ak_span_of_key(ak_key_at(&p, &cell.sequence, cell.key + j)); }, ak_join_keys);
-    int marks = ak_mark_tile(&queries, &keys);
-    if (!(marks & AK_SOME_VISIBLE)) return marks;
-    if (!p.queries.positions.data && !p.keys.positions.data) { // the walk knows the edges that positions make
+DEVICE int mark_cell(const ak_attention &p, const Cell &cell, ak_query_span queries, const ak_key_span &keys) {
+    if (!p.queries.positions.data && !p.keys.positions.data) { // the walk knows the edges that these positions make
+        if (keys.high.position < queries.low.first || keys.low.position > queries.high.last) return 0;
         queries.high.first = INT32_MIN, queries.low.last = INT32_MAX;
-        marks = ak_mark_tile(&queries, &keys);
     }
-    if (!ak_has_dense_rules(&p)) return marks;
+    int marks = ak_mark_tile(&queries, &keys);
+    if (!(marks & AK_SOME_VISIBLE) || !ak_has_dense_rules(&p)) return marks;
     return (marks & AK_SOME_ALTERED) | mark_dense(p, cell);
 }
 
-// A block makes one word at a time, with a warp for each cell.
+// A block makes one word for each row of a band. Warp n takes the keys of cell n, and finds the span of row n.
 __global__ void __launch_bounds__(kCellsPerWord *kLanes) mark_cells(KERNEL_ARGUMENT MapJob job) {
-    __shared__ uint32_t marks[kCellsPerWord];
+    __shared__ ak_query_span spans[kCellsPerWord];
+    __shared__ uint32_t words[kCellsPerWord];
     const ak_attention &p = job.problem;
     const TileMap &map = job.map;
-    for (int64_t word = blockIdx.x; word < map.word_count(); word += gridDim.x) {
-        int64_t row = word / map.row_words;
-        Cell cell;
-        if (!map.slots.locate(p, static_cast<int>(row / map.heads), cell.sequence, cell.token)) continue;
-        cell.head = static_cast<int>(row % map.heads);
-        cell.tokens = ak_min(kCell, cell.sequence.q.length - cell.token);
-        cell.key = (static_cast<int>(word % map.row_words) * kCellsPerWord + warp_id()) * kCell;
-        cell.keys = ak_min(kCell, cell.sequence.kv.length - cell.key);
-        uint32_t mine = mark_cell(p, cell);
-        if (lane_id() == 0) marks[warp_id()] = mine << 2 * warp_id();
-        __syncthreads();
-        if (threadIdx.x == 0) {
-            for (uint32_t other : marks) mine |= other;
-            map.words[word] = mine;
-        }
-        __syncthreads();
+    int word = blockIdx.x % map.row_words, plane = blockIdx.x / map.row_words, first;
+    Cell cell;
+    if (!job.bands.locate(p, plane / map.heads, cell.sequence, first)) return;
+    const ak_sequence &s = cell.sequence;
+    int tokens = ak_min(job.bands.tokens.value, s.q.length - first), own = warp_id() * kCell;
+    cell.head = plane % map.heads;
+    cell.key = word * AK_WORD_KEYS + own;
+    cell.keys = ak_min(kCell, s.kv.length - cell.key);
+    if (own < tokens) {
+        auto one = [&](int i) { return ak_span_of_query(ak_query_at(&p, &s, first + own + i)); };
+        ak_query_span span = span_of_tokens(ak_min(kCell, tokens - own), one, ak_join_queries);
+        if (!lane_id()) spans[warp_id()] = span, words[warp_id()] = 0;
     }
+    auto one_key = [&](int j) { return ak_span_of_key(ak_key_at(&p, &s, cell.key + j)); };
+    ak_key_span keys = cell.keys > 0 ? span_of_tokens(cell.keys, one_key, ak_join_keys) : ak_key_span{};
+    __syncthreads();
+    for (int row = 0; row * kCell < tokens && cell.keys > 0; row++) {
+        cell.token = first + row * kCell, cell.tokens = ak_min(kCell, tokens - row * kCell);
+        if (uint32_t marks = mark_cell(p, cell, spans[row], keys); !lane_id())
+            atomicOr(&words[row], marks << 2 * warp_id());
+    }
+    __syncthreads();
+    int64_t slot = int64_t{map.slots.first(s.index, s.q.start)} + first / kCell + warp_id();
+    if (own < tokens && !lane_id()) map.words[(slot * map.heads + cell.head) * map.row_words + word] = words[warp_id()];
 }
 
 constexpr int kThreads = 128;
@@ -127,8 +126,12 @@ ak_status fill_tile_map(const ak_call &call, const ak_attention &problem, const 
     if (int64_t words = ak_layout_words(&problem.layout))
         AK_TRY(launch(call, fill_layout, {ak_min64(ak_ceil_div(words, kThreads), 1 << 20), kThreads}, problem.layout));
     if (!map.words) return AK_OK;
-    return launch(call, mark_cells, {ak_min64(map.word_count(), 1 << 20), kCellsPerWord * kLanes},
-                  MapJob{problem, map});
+    // Reading a dense rule is work enough for a block with one row.
+    Slots bands =
+        Slots::of(problem.queries, problem.batch, ak_has_dense_rules(&problem) ? kCell : kCell * kCellsPerWord);
+    int64_t blocks = bands.count * map.heads * map.row_words;
+    AK_TRY(check_items(blocks, call.error));
+    return launch(call, mark_cells, {blocks, kCellsPerWord * kLanes}, MapJob{problem, map, bands});
 }
 
 } // namespace ak

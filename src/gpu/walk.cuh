@@ -100,12 +100,12 @@ template <int kKeys, bool kMapped> class Walk {
         int last_row = (work.token + work.real_tokens() - 1) / kCell;
         bool inside = index <= (reach.end - 1) / AK_WORD_KEYS;
         word = map.words ? 0 : kVisibleBits;
-        sparse = inside ? ak_sparse_marks(&job.problem, work.patch(job.tiling.heads.value), index) : 0;
 #pragma unroll 1
         for (int row = work.token / kCell; row <= last_row && index < map.row_words; row++)
 #pragma unroll 1
             for (int h = head; h < head + heads; h++)
                 word |= map.words[(int64_t{slot + row} * map.heads + h) * map.row_words + index];
+        sparse = inside ? ak_sparse_marks(&job.problem, work.patch(job.tiling.heads.value), index) : 0;
         loaded = load;
     }
 

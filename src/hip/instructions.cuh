@@ -38,6 +38,7 @@ template <bool> DEVICE void stream_async(void *to, const void *from, int count, 
 }
 
 DEVICE char *pinned_shared() { return block_memory; }
+DEVICE void prefetch(const void *) {}
 DEVICE void close_copy_batch() {}
 DEVICE void await_copy_batches(int) {}
 DEVICE void await_copies() {}
@@ -45,6 +46,7 @@ DEVICE void await_copies() {}
 // ---- Numbers ----
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_inverse(float x) { return 1 / x; }
 DEVICE float fast_tanh(float x) { return tanhf(x); }
 
 DEVICE uint32_t pack(int32_t type, float low, float high) {

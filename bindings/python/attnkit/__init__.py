@@ -5,6 +5,7 @@ from ._library import Error
 from ._packing import pack, pad_to_block, unpack
 from ._serving import merge_attention, write_cache
 from ._splash import SplashMask
+from ._ssd import ssd_scan, ssd_step
 
 __all__ = [
     "AttentionOptions",
@@ -17,6 +18,8 @@ __all__ = [
     "pack",
     "pad_to_block",
     "splash_attention",
+    "ssd_scan",
+    "ssd_step",
     "unpack",
     "write_cache",
 ]

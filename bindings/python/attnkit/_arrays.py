@@ -108,15 +108,17 @@ class Call:
         data = array.data_ptr() if is_torch else array.ctypes.data
         return Tensor(data, code, array.ndim, tuple(shape), tuple(strides))
 
-    def fill(self, args: ctypes.Structure, dtype: str | None, **values: Any) -> None:
-        """Sets the fields of optional inputs."""
+    def fill(self, args: ctypes.Structure, dtype: str | None, *, output: bool = False, **values: Any) -> None:
+        """Sets the fields of optional arrays."""
         for name, value in values.items():
             if value is not None:
-                setattr(args, name, self.view(name, value, dtype=dtype))
+                setattr(args, name, self.view(name, value, dtype=dtype, output=output))
 
     def new(self, shape: tuple[int, ...], dtype: str | None = None, *, zeroed: bool = False) -> Array:
         """A result, by default of the first array's type."""
         if not _is_torch(self._first):
+            if dtype == "bfloat16":
+                raise Error("NumPy has no bfloat16; pass PyTorch tensors")
             return (np.zeros if zeroed else np.empty)(shape, dtype or self._first.dtype)
         make = self._first.new_zeros if zeroed else self._first.new_empty
         return make(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)

@@ -104,6 +104,20 @@ class MergeArgs(ctypes.Structure):
     )
 
 
+class SsdArgs(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        *_fields(Tensor, "x dt A B C out D z dt_bias"),
+        *_fields(c_void_p, "stream workspace"),
+        ("workspace_size", c_uint64),
+        ("dt_softplus", c_int32),
+        *_fields(c_float, "dt_min dt_max"),
+        *_fields(c_int32, "has_dt_max compute_type chunk_size"),
+        *_fields(Tensor, "cu_seqlens cu_chunk_seqlens seq_idx last_chunk_indices"),
+        *_fields(Tensor, "initial_states final_states raw_states states state_indices final_state_indices"),
+    )
+
+
 class PackArgs(ctypes.Structure):
     _fields_ = (("struct_size", c_uint64), *_fields(Tensor, "padded packed cu_seqlens valid"), ("stream", c_void_p))
 
@@ -122,6 +136,9 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ak_splash_mask_destroy": [c_void_p],
     "ak_splash_mask_density": [c_void_p],
     "ak_splash_mask_draw": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
+    "ak_ssd_scan": [c_void_p, POINTER(SsdArgs)],
+    "ak_ssd_step": [c_void_p, POINTER(SsdArgs)],
+    "ak_ssd_query": [c_void_p, POINTER(SsdArgs), POINTER(c_uint64), POINTER(c_char_p)],
     "ak_pack": [c_void_p, POINTER(PackArgs)],
     "ak_unpack": [c_void_p, POINTER(PackArgs)],
     "ak_pad": [c_void_p, POINTER(PadArgs)],

@@ -2,8 +2,6 @@
 
 #include "cuda/sm90/forward.cuh"
 
-#include <cudaTypedefs.h>
-
 namespace ak::sm90 {
 namespace {
 
@@ -55,30 +53,6 @@ bool needs_counter(const ak_device &device, const ak_attention &p, const Tiling 
     bool sloped = p.window_left >= 0 || p.window_right >= 0 || p.causal_block.value || p.chunk.value;
     if (ragged || has_marks(p)) return tiling.items > device.processors;
     return sloped && tiling.items > 4 * device.processors;
-}
-
-// Asking the runtime for the driver's function spares linking the driver.
-PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
-    static void *const function = [] {
-        void *found = nullptr;
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
-        return found;
-    }();
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-ak_status encode(CUtensorMap &map, const char *name, const Boxes &boxes, ak_error *error) {
-    const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-    auto attempt = [&] {
-        return map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<char *>(boxes.data), boxes.extents,
-                             boxes.strides, boxes.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    };
-    CUresult result = attempt();
-    // A new thread has no driver context until a runtime call binds one.
-    if (result == CUDA_ERROR_INVALID_CONTEXT && cudaFree(nullptr) == cudaSuccess) result = attempt();
-    return result ? AK_FAIL(error, AK_DEVICE_FAILURE, "CUDA could not describe %s for TMA: error %d", name, result)
-                  : AK_OK;
 }
 
 ak_plan plan(const ak_device &device, const ak_attention &p) {

@@ -34,6 +34,7 @@ struct Shape {
         Panels<kKeys, kHeadSize> k[kCache];
         Panels<kKeys, kValueSize> v[kCache];
         Step step[kSteps];
+        Work walked;
         Queue<kSteps> steps;
         Queue<kQueries> queries;
         Queue<kCache> keys, values;
@@ -55,9 +56,9 @@ template <typename S> DEVICE void produce(const ForwardJob &job, typename S::Sha
         for (; !(shared.await_cues(n) & kStops); shared.steps.release(n++)) load(shared.step_at(n));
     };
     if (warp == 0) {
-        walk_steps<S::kKeys, S::kGeneral>(job, job.counter, [&](const Step &step) {
+        walk_steps<S::kKeys, S::kGeneral>(job, job.counter, shared.walked, [&](uint32_t cues, int key, ak_range reach) {
             shared.steps.await_room(n);
-            if (lane_id() == 0) shared.step_at(n) = step;
+            if (lane_id() == 0) shared.step_at(n) = {cues, key, reach, shared.walked};
             shared.steps.publish(n++, 0);
         });
     } else if (warp == 1) {

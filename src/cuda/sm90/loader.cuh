@@ -4,17 +4,9 @@
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/schedule.cuh"
 #include "cuda/sm90/wgmma.cuh"
-
-#include <cuda.h>
+#include "cuda/tensor_map.cuh"
 
 namespace ak::sm90 {
-
-// A tensor of five axes and the box that one copy takes from it. The first axis is a row's values.
-struct Boxes {
-    const char *data;
-    cuuint64_t extents[5], strides[4];
-    cuuint32_t box[5];
-};
 
 // [channel][head][token][sequence][1]
 inline Boxes query_boxes(const ak_attention &p, const Tiling &tiling) {
@@ -52,19 +44,11 @@ inline Boxes cache_boxes(const ak_attention &p, const ak_rows &rows, int size, i
 
 DEVICE void prefetch_map(const CUtensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// Copies one box into each panel of kRows rows. The whole warp calls it, with the same arguments.
+// Copies one box into each panel of kRows rows.
 template <int kRows> DEVICE void copy_boxes(char *to, int panels, const CUtensorMap &map, int4 at, Barrier &barrier) {
-    uint32_t elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
-    if (!elected) return;
-    unrolled_for (int panel = 0; panel < 4; panel++)
-        if (panel < panels)
-            asm volatile(
-                "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to + panel * kRows * kPanelRowBytes)),
-                "l"(&map), "r"(shared_address(&barrier)), "r"(panel * kPanelWidth), "r"(at.x), "r"(at.y), "r"(at.z),
-                "r"(at.w)
-                : "memory");
+#pragma unroll 1
+    for (int panel = 0; panel < panels; panel++)
+        copy_box(to + panel * kRows * kPanelRowBytes, map, panel * kPanelWidth, at, &barrier);
 }
 
 // Fills the slots of one queue from one tensor. The width is a run-time value so that K and V share their code.
@@ -83,23 +67,22 @@ template <int kRows, int kSlots> struct Loader {
         queue.await_room(n);
         Barrier &barrier =
             queue.publish(n, job.tiling.heads.value * job.tiling.slots.tokens.value * panels * kPanelRowBytes);
-        copy_boxes<kRows>(slot(n), panels, map, at, barrier);
+        if (lane_id() == 0) copy_boxes<kRows>(slot(n), panels, map, at, barrier);
     }
 
-    // Each lane locates a piece, while there is no room for it yet.
+    // The lanes share out the pieces.
     DEVICE void load_cache(uint32_t n, const CacheMaps &maps, const Step &step, int piece) const {
-        int4 own = locate(step, lane_id() * piece, piece);
-        queue.await_room(n);
-        Barrier &barrier = queue.publish(n, slot_bytes());
+        Barrier *barrier;
 #pragma unroll 1
-        for (int row = 0, lane = 0; row < kRows; row += piece, lane++) {
-            if (lane == kLanes) lane = 0, own = locate(step, row + lane_id() * piece, piece);
-            int4 at = {from_lane(own.x, lane), from_lane(own.y, lane), from_lane(own.z, lane), from_lane(own.w, lane)};
+        for (int first = 0; first < kRows; first += kLanes * piece) {
+            int row = first + lane_id() * piece;
+            int4 at = locate(step, row, piece); // the page table is read while there is no room yet
+            if (!first) queue.await_room(n), barrier = &queue.publish(n, slot_bytes());
             char *to = slot(n) + row * kPanelRowBytes;
-            if (at.y >= 0) copy_boxes<kRows>(to, panels, maps.pieces, at, barrier);
+            if (row < kRows && at.y >= 0) copy_boxes<kRows>(to, panels, maps.pieces, at, *barrier);
 #pragma unroll 1
-            for (int r = 0; r < piece && at.y < 0; r++, at.x++, to += kPanelRowBytes)
-                copy_boxes<kRows>(to, panels, maps.rows, {at.x >= axis(piece), at.x + at.y, at.z, at.w}, barrier);
+            for (int r = 0; r < piece && row < kRows && at.y < 0; r++, at.x++, to += kPanelRowBytes)
+                copy_boxes<kRows>(to, panels, maps.rows, {at.x >= axis(piece), at.x + at.y, at.z, at.w}, *barrier);
         }
     }
 

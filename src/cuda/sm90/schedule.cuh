@@ -30,26 +30,28 @@ DEVICE uint32_t next_item(uint32_t *counter, uint32_t round) {
 }
 
 // Calls emit(step) for each step of this block. A query tile that sees nothing gets one step, of hidden keys.
-template <int kKeys, bool kMapped, typename Emit> DEVICE void walk_steps(const Job &job, uint32_t *counter, Emit emit) {
-    Step step = {};
+// `work` is shared memory, since the walker has few registers.
+template <int kKeys, bool kMapped, typename Emit>
+DEVICE void walk_steps(const Job &job, uint32_t *counter, Work &work, Emit emit) {
     for (uint32_t round = 0, item; (item = next_item(counter, round)) < static_cast<uint32_t>(job.tiling.items);
          round++) {
-        if (!job.locate(item, step.work)) continue;
-        Walk<kKeys, kMapped> walk(job, step.work);
-        bool more = walk.advance(job, step.work);
-        step.reach = more ? walk.reach : ak_range{};
-        step.cues = kBegins;
-        do {
-            step.key = more ? walk.key : 0;
-            step.cues |= more ? walk.altered : kUnseen;
-            more = more && walk.advance(job, step.work);
-            step.cues |= more ? 0 : kEnds;
-            emit(step);
-            step.cues = 0;
-        } while (more);
+        Work found;
+        if (!job.locate(item, found)) continue;
+        if (lane_id() == 0) work = found;
+        sync_lanes();
+        Walk<kKeys, kMapped> walk(job, work);
+        bool more = walk.advance(job, work);
+        ak_range reach = more ? walk.reach : ak_range{};
+        for (uint32_t cues = kBegins; more || cues; cues = 0) {
+            int key = more ? walk.key : 0, ahead = key + lane_id() * 4;
+            cues |= more ? walk.altered : kUnseen;
+            if (const ak_attention &p = job.problem; p.page_table.data && ahead < reach.end)
+                prefetch(ak_entry(&p.page_table, work.sequence.index, ak_divide(ahead, p.page_size)));
+            more = more && walk.advance(job, work);
+            emit(cues | (more ? 0 : kEnds), key, reach);
+        }
     }
-    step.cues = kStops;
-    emit(step);
+    emit(kStops, 0, ak_range{});
 }
 
 } // namespace ak::sm90

@@ -27,11 +27,13 @@ template <bool> void stream_async(void *to, const void *from, int count, bool wa
 }
 inline void copy_async(void *to, const void *from, bool real) { emulator::start_copy(to, from, 16 * real); }
 inline char *pinned_shared() { return block_memory; }
+inline void prefetch(const void *) {}
 inline void close_copy_batch() { emulator::close_batch(); }
 inline void await_copy_batches(int later) { emulator::await_batches(later); }
 inline void await_copies() { emulator::await_batches(-1); }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_inverse(float x) { return 1 / x; }
 inline float fast_tanh(float x) { return tanhf(x); }
 
 inline uint32_t pack(int32_t type, float low, float high) {

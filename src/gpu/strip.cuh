@@ -1,0 +1,13 @@
+// A strip is 16 rows of sums, as a row of Blocks.
+#pragma once
+
+namespace ak {
+
+// Calls visit(value, r, step) for each of a lane's elements; its column is Block::first_column() + step.
+template <int kBlocks, typename Visit> DEVICE void for_each(Block (&strip)[kBlocks], Visit visit) {
+    unrolled_for (int n = 0; n < kBlocks; n++)
+        unrolled_for (int c = 0; c < Block::kColumns; c++)
+            unrolled_for (int r = 0; r < Block::kRows; r++) visit(strip[n](r, c), r, 16 * n + Block::column_step(c));
+}
+
+} // namespace ak
