@@ -8,3 +8,8 @@ if(ATTNKIT_HAS_CUDA)
   target_include_directories(attnkit-bench PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(attnkit-bench PRIVATE HAS_CUDA)
 endif()
+
+if(TARGET attnkit_mpi)
+  add_executable(attnkit-bench-ring options.c ring.c)
+  target_link_libraries(attnkit-bench-ring PRIVATE harness attnkit_mpi)
+endif()

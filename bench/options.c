@@ -9,7 +9,8 @@ const char *const backend_names[] = {"auto", "cpu", "cuda", "hip"};
 
 static const char help[] =
     "Usage: attnkit-bench [options]\n"
-    "Checks and times attention: the back end's suite, or one shape given by flags.\n\n"
+    "Checks and times attention: the back end's suite, or one shape given by flags.\n"
+    "For a ring, run attnkit-bench-ring with a shape under mpirun; --threads is then for each rank.\n\n"
     "  --backend NAME    auto (default), cpu, cuda or hip\n"
     "  --device N        the GPU's index\n"
     "  --threads N       CPU threads\n"

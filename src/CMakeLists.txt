@@ -2,9 +2,9 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 
 add_library(attnkit SHARED
   dispatch/abi.c dispatch/attention.c dispatch/attention_args.c dispatch/cache.c dispatch/context.c
-  dispatch/indices.c dispatch/memory.c dispatch/merge.c dispatch/module.c dispatch/packing.c dispatch/sparse_args.c
+  dispatch/indices.c dispatch/memory.c dispatch/merge.c dispatch/module.c dispatch/packing.c dispatch/ring.c dispatch/sparse_args.c
   dispatch/splash.c dispatch/ssd.c dispatch/ssd_args.c dispatch/status.c dispatch/tensor.c dispatch/workspace.c
-  mask/algebra.c mask/compile.c
+  mask/algebra.c mask/compile.c ring/ring.c ring/shard.c
   cpu/attention.c cpu/backend.c cpu/cache.c cpu/merge.c cpu/packing.c cpu/ssd.c cpu/threads.c)
 add_library(attnkit::attnkit ALIAS attnkit)
 attnkit_add_isa_sources(attnkit cpu/decode.c cpu/isa.c cpu/prefill.c cpu/scan.c cpu/step.c)
@@ -17,6 +17,7 @@ message(STATUS "attnkit: CPU kernels for ${isa_names}")
 install(TARGETS attnkit)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ TYPE INCLUDE)
 
+add_subdirectory(ring)
 if(ATTNKIT_HAS_CUDA)
   add_subdirectory(cuda)
 endif()

@@ -23,6 +23,7 @@ extern "C" {
 #define AK_MAX_HEAD_SIZE 576
 #define AK_MAX_PARTS 32
 #define AK_MAX_MASK_PIECES 256
+#define AK_MAX_SPANS 8
 #define AK_MAX_SSD_SIZE 256
 #define AK_MAX_STEP_TOKENS 16
 
@@ -98,6 +99,9 @@ AK_API const char *ak_context_description(const ak_context *context);
 // Memory on the context's device, for callers that do not link a GPU runtime.
 AK_API ak_status ak_allocate(const ak_context *context, uint64_t bytes, void **memory);
 AK_API void ak_free(const ak_context *context, void *memory);
+// Host memory that the device copies to and from at full speed.
+AK_API ak_status ak_allocate_pinned(const ak_context *context, uint64_t bytes, void **memory);
+AK_API void ak_free_pinned(const ak_context *context, void *memory);
 // Copies in any direction between host and device, after the stream's earlier work, and waits for it.
 AK_API ak_status ak_copy(const ak_context *context, void *to, const void *from, uint64_t bytes, void *stream);
 AK_API ak_status ak_synchronize(const ak_context *context, void *stream);
@@ -169,6 +173,63 @@ typedef struct ak_layout_args {
     ak_tensor indices; // [.., most] i32: key blocks in any order, none twice
 } ak_layout_args;
 
+// ---- Rings ----
+
+// How the ranks of a ring talk. attnkit/mpi.h and attnkit/nccl.h make one, or an engine fills its own. The functions
+// run on the calling thread, and return NULL or the reason for a failure.
+typedef struct ak_transport {
+    uint64_t struct_size;
+    int32_t rank;
+    int32_t size;
+    void *user;
+    // Gives every rank all ranks' `bytes` of host memory, in rank order.
+    const char *(*gather)(void *user, const void *own, void *all, uint64_t bytes);
+    // Starts a send to rank + 1 and a receive from rank - 1, in the context's memory, after the stream's earlier
+    // work. A count of 0 means no message.
+    const char *(*start)(void *user, const void *send, uint64_t send_bytes, void *receive, uint64_t receive_bytes,
+                         void *stream);
+    // Optional: called now and then while they are under way.
+    const char *(*progress)(void *user);
+    // Both are done before the stream's later work.
+    const char *(*finish)(void *user, void *stream);
+} ak_transport;
+
+typedef struct ak_span {
+    int32_t start; // in the whole sequence
+    int32_t length;
+} ak_span;
+
+// A shard is its spans, one after another. Unused ones have length 0. Without any, shards follow each other by rank.
+typedef struct ak_ring_args {
+    uint64_t struct_size;
+    const ak_transport *transport; // NULL for a ring of one
+    ak_span q_spans[AK_MAX_SPANS];
+    ak_span kv_spans[AK_MAX_SPANS];
+    int32_t shared_queries; // decode: all ranks have the same q and get the same out, and K and V stay where they are
+    int32_t reserved;
+} ak_ring_args;
+
+typedef enum ak_sharding {
+    AK_SHARD_CONTIGUOUS = 0,
+    AK_SHARD_ZIGZAG = 1, // an early and a late span, which evens out causal work
+} ak_sharding;
+
+// Fills a rank's AK_MAX_SPANS spans, and gives the tokens that they hold.
+AK_API ak_status ak_shard_spans(ak_sharding sharding, int32_t length, int32_t rank, int32_t size, ak_span *spans,
+                                int32_t *tokens);
+
+typedef struct ak_shard_args {
+    uint64_t struct_size;
+    ak_tensor whole; // [B, S, ...], as for packing
+    ak_tensor shard; // [B, the spans' tokens, ...]
+    ak_span spans[AK_MAX_SPANS];
+    void *stream;
+} ak_shard_args;
+
+// They copy the spans' rows out of the whole sequence, and back into it.
+AK_API ak_status ak_shard(const ak_context *context, const ak_shard_args *args);
+AK_API ak_status ak_unshard(const ak_context *context, const ak_shard_args *args);
+
 // ---- Attention ----
 
 typedef enum ak_align {
@@ -236,6 +297,8 @@ typedef struct ak_attention_args {
     ak_tensor mask;           // [B, Hq, Sq, Sk] bool; axes of 1 broadcast
     const ak_splash_mask *splash_mask;
     const ak_layout_args *layout;
+    const ak_ring_args
+        *ring; // tensors hold this rank's shard; lengths, limits and the keys of bias and mask are global
 } ak_attention_args;
 
 // Exact attention in linear memory. On a GPU it only enqueues work, so a graph can capture it.
@@ -243,6 +306,9 @@ AK_API ak_status ak_flash_attention(const ak_context *context, const ak_attentio
 // The same, but they insist on splash_mask and on layout.
 AK_API ak_status ak_splash_attention(const ak_context *context, const ak_attention_args *args);
 AK_API ak_status ak_blocksparse_attention(const ak_context *context, const ak_attention_args *args);
+
+// Every rank makes this call, and all fail if one does. It may block, and borrows its scratch.
+AK_API ak_status ak_ring_attention(const ak_context *context, const ak_attention_args *args);
 
 // What a call with these arguments would use, worked out without reading any tensor. Either result may be
 // NULL. The kernel's name is for people to read, and is never freed.

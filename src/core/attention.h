@@ -70,6 +70,8 @@ typedef struct ak_attention {
     ak_divisor causal_block, chunk;
     ak_table key_limits;
     bool align_end, batch_invariant;
+    bool keeps_mass;               // an entry of lse is an ak_mass
+    int32_t key_origin, first_key; // of a shard: the position and the index of its key 0 in the whole sequence
     ak_splash splash;
     ak_layout layout;
 } ak_attention;
@@ -119,6 +121,11 @@ AK_INLINE char *ak_row(const ak_rows *rows, int32_t batch, int32_t token, int32_
     return rows->data + batch * rows->batch + token * rows->token + head * rows->head;
 }
 
+AK_INLINE ak_rows ak_rows_from(ak_rows rows, int32_t batch, int32_t token) {
+    if (rows.data) rows.data = ak_row(&rows, batch, token, 0);
+    return rows;
+}
+
 typedef struct ak_place {
     int32_t batch, token, head;
 } ak_place;
@@ -152,25 +159,36 @@ AK_INLINE const char *ak_pair_row(const ak_pairs *pairs, int32_t b, int32_t head
     return pairs->data + b * pairs->batch + head * pairs->head + i * pairs->query;
 }
 
+// The weights of some keys add up to sum * e^max. The two stay apart, since a huge max would swallow ln(sum).
+typedef struct ak_mass {
+    float max, sum;
+} ak_mass;
+
+AK_INLINE void ak_store_lse(char *to, ak_mass mass, bool keeps_mass) {
+    if (keeps_mass) ((float *)to)[1] = mass.sum;
+    *(float *)to = keeps_mass ? mass.max : mass.max + logf(mass.sum);
+}
+
 // Ends a row's softmax, given the sum of exp(s - max) over its visible keys. Stores lse, and returns what the
 // accumulated values are multiplied by. A factor of 0 means that the row is zeros, whatever was accumulated.
 AK_INLINE float ak_finish_row(const ak_attention *p, const ak_sequence *s, int32_t i, int32_t head, int32_t kv_head,
                               float max, float sum, bool store_lse) {
-    float factor = 0, lse = -INFINITY;
+    float factor = 0;
+    ak_mass mass = {-INFINITY, 1};
     if (i < s->q.length) {
-        lse = ak_head_value(&p->sinks, head, -INFINITY);
+        mass.max = ak_head_value(&p->sinks, head, -INFINITY);
         if (sum != 0) {
             factor = ak_head_value(&p->v_scale, kv_head, 1);
             if (p->sinks.data) {
-                float top = fmaxf(max, lse), share = expf(max - top);
-                sum = sum * share + expf(lse - top);
+                float top = fmaxf(max, mass.max), share = expf(max - top);
+                sum = sum * share + expf(mass.max - top);
                 factor *= share;
                 max = top;
             }
             factor /= sum;
-            if (p->lse.data) lse = max + logf(sum);
+            mass.max = max, mass.sum = sum;
         }
     }
-    if (store_lse && p->lse.data) *(float *)ak_query_row(&p->lse, s, i, head) = lse;
+    if (store_lse && p->lse.data) ak_store_lse(ak_query_row(&p->lse, s, i, head), mass, p->keeps_mass);
     return factor;
 }

@@ -23,7 +23,15 @@ typedef struct ak_call {
     void *stream;
     char *workspace; // as large as the plan asked, and aligned to AK_WORKSPACE_ALIGNMENT
     ak_error *error;
+    void (*progress)(void *ring); // optional: the CPU calls it now and then, on the calling thread
+    void *ring;
 } ak_call;
+
+typedef enum ak_memory {
+    AK_LASTING,
+    AK_SCRATCH, // taken and released in the stream's order
+    AK_PINNED,  // on the host, for quick copies
+} ak_memory;
 
 enum { AK_WORKSPACE_ALIGNMENT = 256 };
 
@@ -44,9 +52,8 @@ typedef struct ak_backend_table {
 
     // Whether kernels can address this memory. NULL where they always can.
     bool (*reaches)(const ak_device *device, const void *memory);
-    // Scratch is taken and released in the stream's order; other memory at once.
-    ak_status (*allocate)(const ak_call *call, size_t bytes, bool scratch, void **memory);
-    void (*release)(const ak_call *call, void *memory, bool scratch);
+    ak_status (*allocate)(const ak_call *call, size_t bytes, ak_memory kind, void **memory);
+    void (*release)(const ak_call *call, void *memory, ak_memory kind);
     ak_status (*copy)(const ak_call *call, void *to, const void *from, size_t bytes);
     ak_status (*synchronize)(const ak_call *call);
 
@@ -63,6 +70,8 @@ typedef struct ak_backend_table {
 // The one symbol that a GPU module exports. It gives a table for each family of devices, and then NULL.
 typedef const ak_backend_table *ak_module_function(int family);
 #define AK_MODULE_SYMBOL "ak_module_table"
+
+AK_INLINE char *ak_aligned(void *memory) { return (char *)memory + -(uintptr_t)memory % AK_WORKSPACE_ALIGNMENT; }
 
 // Lays out a workspace: returns the offset of a new part and moves the end past it.
 AK_INLINE int64_t ak_reserve(int64_t *end, int64_t bytes) {

@@ -9,7 +9,7 @@
 #include <string.h>
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
-#define AK_INLINE static __host__ __device__ __forceinline__
+#define AK_INLINE static __host__ __device__ inline __attribute__((always_inline))
 #elif defined(__cplusplus)
 #define AK_INLINE static inline
 #else

@@ -7,12 +7,8 @@ typedef struct ak_merge {
     int32_t count, batch, tokens, heads, value_size;
     ak_rows out, lse;
     ak_rows outs[AK_MAX_PARTS], lses[AK_MAX_PARTS];
+    bool given_mass, keeps_mass; // the entries of `lses`, and of `lse`, are ak_masses. `out` may then be a part
 } ak_merge;
-
-// The weights of some keys add up to sum * e^max. The two stay apart, since a huge max would swallow ln(sum).
-typedef struct ak_mass {
-    float max, sum;
-} ak_mass;
 
 // What a part's weights are multiplied by, against the greatest max of all parts.
 AK_INLINE float ak_share(float max, float greatest) { return max == -INFINITY ? 0 : expf(max - greatest); }
@@ -28,9 +24,14 @@ AK_INLINE float ak_lse_of_part(const ak_merge *p, int part, ak_place at) {
     return *(const float *)ak_row_at(&p->lses[part], at);
 }
 
+AK_INLINE float ak_weight_of_part(const ak_merge *p, int part, ak_place at, float greatest) {
+    const float *lse = (const float *)ak_row_at(&p->lses[part], at);
+    return ak_share(lse[0], greatest) * (p->given_mass ? lse[1] : 1);
+}
+
 AK_INLINE ak_mass ak_mass_of_parts(const ak_merge *p, ak_place at) {
     ak_mass mass = {-INFINITY, 0};
     for (int part = 0; part < p->count; part++) mass.max = fmaxf(mass.max, ak_lse_of_part(p, part, at));
-    for (int part = 0; part < p->count; part++) mass.sum += ak_share(ak_lse_of_part(p, part, at), mass.max);
+    for (int part = 0; part < p->count; part++) mass.sum += ak_weight_of_part(p, part, at, mass.max);
     return mass;
 }

@@ -114,9 +114,10 @@ AK_INLINE uint32_t ak_sparse_marks(const ak_attention *p, ak_patch at, int32_t w
     uint64_t shown = 0, hidden = 0;
     AK_ROLLED for (int32_t head = l->shared_by.value == 1 ? at.first_head : at.last_head; head <= at.last_head;
                    head++) {
-        const uint64_t *row = ak_layout_row(l, at.b, head, at.first), *last = ak_layout_row(l, at.b, head, at.last);
-        AK_ROLLED for (; row <= last; row += l->row_words)
-            shown |= row[word], hidden |= ~row[word];
+        const uint64_t *bits = ak_layout_row(l, at.b, head, at.first) + word;
+        int32_t rows = ak_divide(at.last, l->q_block) - ak_divide(at.first, l->q_block) + 1;
+        AK_ROLLED for (; rows; rows--, bits += l->row_words)
+            shown |= *bits, hidden |= ~*bits;
     }
     shown |= shown >> 2, hidden |= hidden >> 2;
     return ak_both_marks(marks, ak_marks_of_nibbles(shown | shown >> 1) | ak_marks_of_nibbles(hidden | hidden >> 1)

@@ -23,6 +23,11 @@ AK_INLINE int64_t ak_floor_to(int32_t x, ak_divisor step) {
     return (int64_t)(ak_divide(x ^ sign, step) ^ sign) * step.value;
 }
 
+// Kernels count positions from their first key.
+AK_INLINE int32_t ak_from_origin(const ak_attention *p, int32_t position) {
+    return ak_max(position, INT32_MIN + p->key_origin) - p->key_origin;
+}
+
 // A query under the lengths and position rules alone.
 AK_INLINE ak_query ak_query_from(const ak_attention *p, const ak_sequence *s, int32_t position) {
     int64_t first = INT32_MIN, last = INT32_MAX;
@@ -35,7 +40,8 @@ AK_INLINE ak_query ak_query_from(const ak_attention *p, const ak_sequence *s, in
         first = ak_max64(first, start);
         last = ak_min64(last, start + p->chunk.value - 1);
     }
-    ak_query query = {position, (int32_t)first, (int32_t)last, s->kv.length, 0};
+    ak_query query = {ak_from_origin(p, position), ak_from_origin(p, (int32_t)first), ak_from_origin(p, (int32_t)last),
+                      s->kv.length, 0};
     return query;
 }
 
@@ -55,7 +61,8 @@ AK_INLINE ak_query ak_query_at(const ak_attention *p, const ak_sequence *s, int3
     int32_t b = s->index, token = s->q.start + i;
     ak_query query = ak_query_from(p, s, ak_int_at(&p->queries.positions, b, token, ak_default_position(p, s, i)));
     query.segment = ak_segment_at(&p->queries, b, token);
-    query.limit = query.segment < 0 ? 0 : ak_clamp(ak_int_at(&p->key_limits, b, token, INT32_MAX), 0, query.limit);
+    int32_t limit = ak_max(ak_int_at(&p->key_limits, b, token, INT32_MAX), p->first_key) - p->first_key;
+    query.limit = query.segment < 0 ? 0 : ak_min(limit, query.limit);
     return query;
 }
 

@@ -22,6 +22,7 @@ typedef struct cut {
 typedef struct job {
     const ak_attention *problem;
     const ak_cpu_isa *isa;
+    const ak_call *call;
     int threads;
     int32_t task_rows;
     int64_t scratch_bytes, piece_floats;
@@ -126,6 +127,7 @@ static void store_row(const job *j, const ak_sequence *s, int32_t token, int32_t
 static void run_task(void *opaque, int64_t index, int worker) {
     const job *j = opaque;
     const ak_attention *p = j->problem;
+    if (!worker && j->call->progress) j->call->progress(j->call->ring);
     const cut *c = cut_of_task(j, index);
     ak_attention_task task = {p, ak_sequence_at(p, (int32_t)(c - (const cut *)j->workspace)), .keys = {0, INT32_MAX}};
     const ak_sequence *s = &task.sequence;
@@ -193,7 +195,7 @@ ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *probl
 ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem) {
     ak_attention own = *problem;
     job j = plan_job(call->device, &own);
-    j.workspace = call->workspace;
+    j.call = call, j.workspace = call->workspace;
     own.layout.bits = (uint64_t *)(j.workspace + j.layout_offset);
     ak_cpu_fill_layout(j.threads, &own.layout);
     cut *cuts = (cut *)j.workspace, *totals = cuts + problem->batch;

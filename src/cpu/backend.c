@@ -48,15 +48,15 @@ static ak_status open_cpu(ak_device *device, ak_error *error) {
     return AK_OK;
 }
 
-static ak_status allocate(const ak_call *call, size_t bytes, bool scratch, void **memory) {
+static ak_status allocate(const ak_call *call, size_t bytes, ak_memory kind, void **memory) {
     // malloc reuses a block that it has just got back, where aligned allocation may map fresh pages every time.
-    void *block = scratch ? malloc(bytes) : aligned_alloc(64, (bytes + 63) / 64 * 64);
+    void *block = kind == AK_SCRATCH ? malloc(bytes) : aligned_alloc(64, (bytes + 63) / 64 * 64);
     if (!block) return AK_FAIL(call->error, AK_OUT_OF_MEMORY, "could not allocate %zu bytes of host memory", bytes);
     *memory = block;
     return AK_OK;
 }
 
-static void release(const ak_call *call, void *memory, bool scratch) { free(memory); }
+static void release(const ak_call *call, void *memory, ak_memory kind) { free(memory); }
 
 static ak_status copy(const ak_call *call, void *to, const void *from, size_t bytes) {
     memmove(to, from, bytes);

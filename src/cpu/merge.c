@@ -15,11 +15,11 @@ static void merge_rows(const void *opaque, int64_t first, int64_t end) {
         ak_mass mass = ak_mass_of_parts(p, at);
         float sums[AK_MAX_HEAD_SIZE] = {0};
         for (int part = 0; part < p->count; part++) {
-            float share = ak_share(ak_lse_of_part(p, part, at), mass.max);
+            float share = ak_weight_of_part(p, part, at, mass.max);
             if (share != 0) j->rows->add(sums, share, p->outs[part].type, ak_row_at(&p->outs[part], at), p->value_size);
         }
         j->rows->write(p->out.type, ak_row_at(&p->out, at), sums, p->value_size, mass.sum == 0 ? 0 : 1 / mass.sum);
-        if (p->lse.data) *(float *)ak_row_at(&p->lse, at) = mass.max + logf(mass.sum);
+        if (p->lse.data) ak_store_lse(ak_row_at(&p->lse, at), mass, p->keeps_mass);
     }
 }
 

@@ -3,7 +3,7 @@
 
 #include "core/base.h"
 
-// `worker` lies below the thread count, and no two running tasks share one.
+// `worker` lies below the thread count, and no two running tasks share one. Worker 0 is the calling thread.
 typedef void ak_task_function(void *job, int64_t task, int worker);
 
 // As OpenMP would choose, from OMP_NUM_THREADS or the affinity mask.

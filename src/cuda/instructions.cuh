@@ -36,6 +36,9 @@ DEVICE void sync_lanes() { __syncwarp(); }
 DEVICE int lane_min(int x) { return __reduce_min_sync(kAllLanes, x); }
 #endif
 
+// For compilers that would lift later loads until the registers overflow.
+DEVICE void hold_back_loads() {}
+
 // ---- Kernels that overlap ----
 
 DEVICE void let_next_kernel_start() {

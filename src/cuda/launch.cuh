@@ -10,9 +10,12 @@
 
 namespace ak {
 
-constexpr int kMostSharedBytes = 227 << 10, kStripsAt128 = 2;
+constexpr int kMostSharedBytes = 227 << 10, kStripsAt64 = 2, kStripsAt128 = 2;
 
 inline bool has_matrix_tile(const ak_device &device, int32_t type) { return type != AK_BF16 || device.level >= 80; }
+
+inline cudaError_t allocate_pinned(void **memory, size_t bytes) { return cudaMallocHost(memory, bytes); }
+inline cudaError_t free_pinned(void *memory) { return cudaFreeHost(memory); }
 
 // Each kernel takes one struct.
 template <typename Argument>

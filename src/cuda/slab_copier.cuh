@@ -1,4 +1,4 @@
-// On Hopper, one TMA copy brings 16 whole rows of a cache to decode, which spares the lanes a tenth of a step each.
+// On Hopper, one TMA copy brings 16 whole rows of a cache to decode, in place of a copy by every lane.
 #pragma once
 
 #include "core/attention.h"
@@ -30,10 +30,7 @@ class SlabCopier {
                         {u(rows.token), u(head_bytes ? 0 : rows.head), u(rows.batch), 0},
                         {static_cast<cuuint32_t>(stride / 8), 16, 1, 1, 1},
                         CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                        CU_TENSOR_MAP_SWIZZLE_NONE,
-                        getenv("PROMO") ? CUtensorMapL2promotion(atoi(getenv("PROMO")))
-                        : bytes % 256   ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-                                        : CU_TENSOR_MAP_L2_PROMOTION_L2_256B},
+                        CU_TENSOR_MAP_SWIZZLE_NONE},
                        &ignored);
     }
 

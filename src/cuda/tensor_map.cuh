@@ -15,7 +15,6 @@ struct Boxes {
     cuuint32_t box[5];
     CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16;
     CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
-    CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 };
 
 // Asking the runtime for the driver's function spares linking the driver.
@@ -32,8 +31,8 @@ inline ak_status encode(CUtensorMap &map, const char *name, const Boxes &boxes, 
     const cuuint32_t steps[] = {1, 1, 1, 1, 1};
     auto attempt = [&] {
         return map_encoder()(&map, boxes.type, 5, const_cast<char *>(boxes.data), boxes.extents, boxes.strides,
-                             boxes.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.swizzle, boxes.fetch,
-                             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                             boxes.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.swizzle,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult result = attempt();
     // A new thread has no driver context until a runtime call binds one.

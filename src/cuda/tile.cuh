@@ -29,6 +29,22 @@ struct Block {
         return from_lane((*this)(r, column / 8 * 2 + column % 2), (lane_id() & ~3) + column % 8 / 2);
     }
 
+    // The element whose row is this lane's column c, for a constant column.
+    DEVICE float fetch_across(int c, int column) const {
+        return from_lane((*this)(c / 2, column / 8 * 2 + column % 2), (first_column() + c % 2) * 4 + column % 8 / 2);
+    }
+
+    // The inverse of store_row, with zeros past `count`.
+    DEVICE void load_row(int32_t type, const char *from, int r, int count) {
+        unrolled_for (int c = 0; c < kColumns; c += 2) {
+            int pair = lane_id() % 4 + 2 * c;
+            uint32_t narrow = type != AK_F32 && count > 4 * c ? reinterpret_cast<const uint32_t *>(from)[pair] : 0;
+            float2 x = type == AK_F32 && count > 4 * c ? reinterpret_cast<const float2 *>(from)[pair]
+                                                       : float2{unpack(type, narrow), unpack(type, narrow >> 16)};
+            (*this)(r, c) = x.x, (*this)(r, c + 1) = x.y;
+        }
+    }
+
     // Stores row(r) at an address aligned to 16 bytes, up to `count` values, a multiple of 8. All lanes call it.
     DEVICE void store_row(int32_t type, char *to, int r, int count) const {
         const Block &x = *this;
@@ -70,6 +86,12 @@ template <typename T> struct Tile {
         Fragment f;
         unrolled_for (int i = 0; i < 4; i++) f.pairs[i] = pack(kType<T>, x.values[2 * i], x.values[2 * i + 1]);
         return f;
+    }
+
+    // The rows of x become the columns of a right operand.
+    static DEVICE Fragment as_keys(const Block &x) {
+        Fragment f = as_left(x);
+        return {{f.pairs[0], f.pairs[2], f.pairs[1], f.pairs[3]}};
     }
 
     // Stored as [column][depth], as K is.

@@ -50,6 +50,35 @@ AT(ak_layout_args, counts, 96);
 AT(ak_layout_args, indices, 176);
 SIZE(ak_layout_args, 256);
 
+AT(ak_transport, struct_size, 0);
+AT(ak_transport, rank, 8);
+AT(ak_transport, size, 12);
+AT(ak_transport, user, 16);
+AT(ak_transport, gather, 24);
+AT(ak_transport, start, 32);
+AT(ak_transport, progress, 40);
+AT(ak_transport, finish, 48);
+SIZE(ak_transport, 56);
+
+AT(ak_span, start, 0);
+AT(ak_span, length, 4);
+SIZE(ak_span, 8);
+
+AT(ak_ring_args, struct_size, 0);
+AT(ak_ring_args, transport, 8);
+AT(ak_ring_args, q_spans, 16);
+AT(ak_ring_args, kv_spans, 80);
+AT(ak_ring_args, shared_queries, 144);
+AT(ak_ring_args, reserved, 148);
+SIZE(ak_ring_args, 152);
+
+AT(ak_shard_args, struct_size, 0);
+AT(ak_shard_args, whole, 8);
+AT(ak_shard_args, shard, 88);
+AT(ak_shard_args, spans, 168);
+AT(ak_shard_args, stream, 232);
+SIZE(ak_shard_args, 240);
+
 AT(ak_attention_args, struct_size, 0);
 AT(ak_attention_args, q, 8);
 AT(ak_attention_args, k, 88);
@@ -96,7 +125,8 @@ AT(ak_attention_args, key_limits, 1856);
 AT(ak_attention_args, mask, 1936);
 AT(ak_attention_args, splash_mask, 2016);
 AT(ak_attention_args, layout, 2024);
-SIZE(ak_attention_args, 2032);
+AT(ak_attention_args, ring, 2032);
+SIZE(ak_attention_args, 2040);
 
 AT(ak_cache_args, struct_size, 0);
 AT(ak_cache_args, k, 8);

@@ -1,5 +1,6 @@
 // The attention entry points: check, plan, find a workspace, run.
 #include "dispatch/attention_args.h"
+#include "dispatch/ring.h"
 #include "dispatch/sparse_args.h"
 #include "dispatch/status.h"
 #include "dispatch/workspace.h"
@@ -22,30 +23,46 @@ static ak_status attend(ak_attention_request *r) {
     return ak_close_workspace(&w, context, &call, context->table->attention(&call, &r->problem));
 }
 
-ak_status ak_flash_attention(const ak_context *context, const ak_attention_args *args) {
+typedef enum entry { FLASH, SPLASH, BLOCKSPARSE, RING } entry;
+
+static ak_status check_entry(const ak_attention_args *args, entry e) {
+    AK_REQUIRE(e != SPLASH || args->splash_mask, "splash_mask is NULL");
+    AK_REQUIRE(e != BLOCKSPARSE || args->layout, "layout is NULL");
+    AK_REQUIRE(e != RING || args->ring, "ring is NULL");
+    return AK_OK;
+}
+
+static ak_status enter(const ak_context *context, const ak_attention_args *args, entry e) {
     ak_attention_request r;
-    AK_TRY(ak_read_attention(&r, context, args));
-    return attend(&r);
+    r.args.ring = NULL;
+    ak_status status = ak_read_attention(&r, context, args);
+    if (status == AK_OK) status = check_entry(&r.args, e);
+    if (r.args.ring) return ak_attend_in_ring(&r, status); // the other ranks must hear of a refusal
+    return status == AK_OK ? attend(&r) : status;
+}
+
+ak_status ak_flash_attention(const ak_context *context, const ak_attention_args *args) {
+    return enter(context, args, FLASH);
 }
 
 ak_status ak_splash_attention(const ak_context *context, const ak_attention_args *args) {
-    ak_attention_request r;
-    AK_TRY(ak_read_attention(&r, context, args));
-    AK_REQUIRE(r.args.splash_mask, "splash_mask is NULL");
-    return attend(&r);
+    return enter(context, args, SPLASH);
 }
 
 ak_status ak_blocksparse_attention(const ak_context *context, const ak_attention_args *args) {
-    ak_attention_request r;
-    AK_TRY(ak_read_attention(&r, context, args));
-    AK_REQUIRE(r.args.layout, "layout is NULL");
-    return attend(&r);
+    return enter(context, args, BLOCKSPARSE);
+}
+
+ak_status ak_ring_attention(const ak_context *context, const ak_attention_args *args) {
+    return enter(context, args, RING);
 }
 
 ak_status ak_attention_query(const ak_context *context, const ak_attention_args *args, uint64_t *workspace_size,
                              const char **kernel) {
     ak_attention_request r;
     AK_TRY(ak_read_attention(&r, context, args));
-    ak_report_plan(plan(&r), workspace_size, kernel);
+    ak_plan chosen = plan(&r);
+    if (r.args.ring) chosen.workspace_bytes = 0;
+    ak_report_plan(chosen, workspace_size, kernel);
     return AK_OK;
 }

@@ -126,7 +126,7 @@ static ak_status read_tensor_rules(ak_attention_request *r) {
     int64_t max_kv = declared_length(args->max_kv_length, paged || ak_given(&args->cu_seqlens_k), &p->keys);
     ak_shape queries = leading_axes(&args->q),
              keys = paged ? (ak_shape){2, {p->batch, max_kv}} : leading_axes(&args->k);
-    ak_shape pairs = {4, {p->batch, p->q_heads, max_q, max_kv}};
+    ak_shape pairs = {4, {p->batch, p->q_heads, max_q, args->ring ? AK_ANY : max_kv}};
 
     bool q_segments = ak_given(&args->q_segment_ids);
     AK_REQUIRE(q_segments == ak_given(&args->kv_segment_ids), "%s is missing; segment ids come for both sides",
@@ -154,6 +154,9 @@ ak_status ak_read_attention(ak_attention_request *r, const ak_context *context, 
     r->context = context;
     r->problem = (ak_attention){.batch_invariant = r->args.batch_invariant};
     r->operands.count = 0;
+    if (r->args.ring && (r->args.splash_mask || r->args.layout || ak_given(&r->args.page_table) ||
+                         ak_given(&r->args.cu_seqlens_q) || ak_given(&r->args.cu_seqlens_k)))
+        return AK_REFUSE(AK_UNSUPPORTED, "a ring takes no splash_mask, layout, page_table or cu_seqlens");
     AK_TRY(read_rows(&r->args, &r->operands, &r->problem));
     AK_TRY(read_sequences(&r->args, &r->operands, &r->problem));
     AK_TRY(read_scores(&r->args, &r->operands, &r->problem));

@@ -1,4 +1,4 @@
-// The entry points that pack, unpack and pad batches.
+// The entry points that pack, pad and shard batches.
 #include "dispatch/fields.h"
 #include "dispatch/indices.h"
 
@@ -108,3 +108,50 @@ ak_status ak_pad(const ak_context *context, const ak_pad_args *given) {
     ak_call call = ak_call_on(context, args.stream);
     return context->table->repack(&call, &p);
 }
+
+ak_status ak_shard_spans(ak_sharding sharding, int32_t length, int32_t rank, int32_t size, ak_span *spans,
+                         int32_t *tokens) {
+    AK_REQUIRE(sharding == AK_SHARD_CONTIGUOUS || sharding == AK_SHARD_ZIGZAG,
+               "sharding is %d; expected an ak_sharding", sharding);
+    AK_REQUIRE(length >= 0, "length is %d; expected 0 or more", length);
+    AK_REQUIRE(rank >= 0 && rank < size, "rank is %d; expected 0 or more, and below size, %d", rank, size);
+    AK_REQUIRE(spans && tokens, "%s is NULL", spans ? "tokens" : "spans");
+    int64_t each = 1 + sharding, parts = each * size, own[] = {rank, parts - 1 - rank};
+    memset(spans, 0, AK_MAX_SPANS * sizeof *spans);
+    for (int n = 0; n < each; n++) {
+        spans[n].start = (int32_t)(own[n] * length / parts);
+        spans[n].length = (int32_t)((own[n] + 1) * length / parts) - spans[n].start;
+    }
+    *tokens = spans[0].length + spans[1].length;
+    return AK_OK;
+}
+
+static ak_status reshard(const ak_context *context, const ak_shard_args *given, bool shards) {
+    ak_shard_args args;
+    ak_operands operands = {0};
+    ak_packing p;
+    AK_TRY(ak_resolve_context(&context));
+    AK_TRY(ak_read_args(&args, sizeof args, given));
+    AK_TRY(read_padded(&operands, "whole", &args.whole, row_flags(&args.whole, !shards), &p));
+    int64_t tokens = 0;
+    for (const ak_span *span = args.spans; span < args.spans + AK_MAX_SPANS; tokens += span++->length)
+        AK_REQUIRE(span->start >= 0 && span->length >= 0 && span->length <= p.tokens - span->start,
+                   "spans has %d tokens from %d; whole has %d", span->length, span->start, p.tokens);
+    AK_TRY(ak_check_tensor(&operands, "shard", &args.shard, AK_ONLY(args.whole.type),
+                           token_shape(&args.whole, extended(shape_1d(p.batch), tokens)),
+                           row_flags(&args.whole, shards)));
+    AK_TRY(ak_check_memory(context, &operands));
+    ak_call call = ak_call_on(context, args.stream);
+    ak_rows whole = p.padded, shard = ak_rows_of(&args.shard, 2);
+    for (const ak_span *span = args.spans; span < args.spans + AK_MAX_SPANS;
+         shard = ak_rows_from(shard, 0, span++->length)) {
+        ak_rows part = ak_rows_from(whole, 0, span->start);
+        p.padded = shards ? shard : part, p.packed = shards ? part : shard;
+        p.tokens = p.sequences.max_length = span->length;
+        if (span->length) AK_TRY(context->table->repack(&call, &p));
+    }
+    return AK_OK;
+}
+
+ak_status ak_shard(const ak_context *context, const ak_shard_args *args) { return reshard(context, args, true); }
+ak_status ak_unshard(const ak_context *context, const ak_shard_args *args) { return reshard(context, args, false); }

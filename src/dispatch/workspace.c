@@ -14,14 +14,15 @@ ak_status ak_list_workspace(ak_workspace *w, ak_operands *operands) {
 }
 
 ak_status ak_open_workspace(ak_workspace *w, const ak_context *context, ak_call *call) {
-    if (!w->given && w->bytes) AK_TRY(context->table->allocate(call, ak_workspace_size(w->bytes), true, &w->borrowed));
+    if (!w->given && w->bytes)
+        AK_TRY(context->table->allocate(call, ak_workspace_size(w->bytes), AK_SCRATCH, &w->borrowed));
     char *memory = w->given ? w->given : w->borrowed;
-    if (memory) call->workspace = memory + -(uintptr_t)memory % AK_WORKSPACE_ALIGNMENT;
+    if (memory) call->workspace = ak_aligned(memory);
     return AK_OK;
 }
 
 ak_status ak_close_workspace(ak_workspace *w, const ak_context *context, const ak_call *call, ak_status status) {
-    if (w->borrowed) context->table->release(call, w->borrowed, true);
+    if (w->borrowed) context->table->release(call, w->borrowed, AK_SCRATCH);
     return status;
 }
 

@@ -23,13 +23,15 @@ struct Kernel {
 // The first that suits a call is the fastest.
 const Kernel kKernels[] = {
 #if AK_HAS_BYTE_TILE
-    BYTES(AK_FP8_E4M3, "fp8"), BYTES(AK_Q8_0, "q8_0"), BYTES(AK_Q4_0, "q4_0"),
+    BYTES(AK_FP8_E4M3, "fp8"),
+    BYTES(AK_Q8_0, "q8_0"),
+    BYTES(AK_Q4_0, "q4_0"),
 #endif
-#ifdef QUICK
-    DIRECT(bf16, 128),         ANY(f16, 128),          DIRECT(bf16, 576),
-#else
-    KERNELS(f16), KERNELS(bf16), ANY(f32, 128), ANY(f32, 256), ANY(f32, 576),
-#endif
+    KERNELS(f16),
+    KERNELS(bf16),
+    ANY(f32, 128),
+    ANY(f32, 256),
+    ANY(f32, 576),
 };
 
 // The most query tokens of a sequence that decode takes.
@@ -94,9 +96,9 @@ int fit(DecodeLayout &l, const ak_device &device, const Kernel &kernel) {
                  : ak_max(kRegisters / (decode_registers(kernel.format, kernel.width) * kLanes * l.warps()), 1);
          blocks; blocks--) {
         int room = (device.shared_bytes + kReservedBytes) / blocks - kReservedBytes - l.stages_offset;
-        l.stages = ak_min(room / l.stage_bytes, getenv("STAGES") ? atoi(getenv("STAGES")) : kMostStages);
+        l.stages = ak_min(room / l.stage_bytes, kMostStages);
         l.bytes = l.stages_offset + ak_max(l.stages * l.stage_bytes, results_bytes);
-        if (l.stages >= (blocks > 1 && !getenv("BLOCKS") ? 3 : 2) && results_bytes <= room) return blocks;
+        if (l.stages >= (blocks > 1 ? fewest_stages : 2) && results_bytes <= room) return blocks;
     }
     return 0;
 }
@@ -162,11 +164,11 @@ DecodePlan DecodePlan::of(const ak_device &device, const ak_attention &p, Worksp
 ak_status DecodePlan::run(const ak_call &call, const Job &whole) const {
     const ak_attention &p = whole.problem;
     DecodeJob job = {whole, layout, split, partials};
-    // Fetching a copier's description would hold up a short call.
+    // Only quantised rows gain by it, and fetching a copier's description would hold up a short call.
     auto describe = [&](SlabCopier &copier, const ak_rows &rows, const Lodging &to) {
         return copier.describe(call.device->level, p, rows, to.bytes, stride_for(to.type, kKernels[kernel].width));
     };
-    job.in_bulk = !getenv("NOBULK") && layout.in_runs && int64_t{p.batch} * p.keys.max_length >= 4096 &&
+    job.in_bulk = ak_is_quantised(p.k.type) && layout.in_runs && int64_t{p.batch} * p.keys.max_length >= 4096 &&
                   describe(job.k, p.k, layout.k) && (layout.v_in_k || describe(job.v, p.v, layout.v));
     job.tiling.heads = ak_divisor_of(heads), job.tiling.head_blocks = ak_divisor_of(head_blocks),
     job.tiling.group = ak_divisor_of(p.group);

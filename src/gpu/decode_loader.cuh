@@ -28,14 +28,12 @@ template <typename T, int32_t kFormat, int kWidth> class SlabLoader {
           step(layout.team.value * kRowsAtOnce), k(first_share(layout.k, p.k)), v(first_share(layout.v, p.v)) {}
 
     // Rows outside the reach become zeros. True where `signal` will tell of their arrival.
-    DEVICE bool load(char *slab, int key, ak_range reach, void *signal) const {
+    DEVICE bool load(char *slab, int key, ak_range reach, void *signal) {
         if (!layout.in_runs || key < reach.begin || key > reach.end - 16) return load_any(slab, key, reach), false;
         uint32_t outer = 0, token = key;
         if (p.page_table.data) {
-            outer = ak_page_at(&p, work.sequence.index, ak_divide(key, p.page_size));
+            outer = page_of(key, reach);
             token = ak_remainder(key, p.page_size);
-            if (key < reach.end - 256)
-                prefetch(ak_entry(&p.page_table, work.sequence.index, ak_divide(key + 256, p.page_size)));
         }
         if (!job.in_bulk) return load_run(slab, outer, token), false;
         if (own || lane_id()) return true;
@@ -69,6 +67,18 @@ template <typename T, int32_t kFormat, int kWidth> class SlabLoader {
     int own, step;
     Share k, v;
 
+    int held_key = INT32_MAX, held_page = 0; // lane n has the page of this warp's nth slab from that key on
+
+    DEVICE int page_of(int key, ak_range reach) {
+        int step = 16 * layout.groups;
+        if (key < held_key || key - held_key >= kLanes * step) {
+            held_key = key;
+            held_page = ak_page_at(&p, work.sequence.index,
+                                   ak_divide(key + ak_min(lane_id() * step, reach.end - 1 - key), p.page_size));
+        }
+        return from_lane(held_page, (key - held_key) >> (__ffs(step) - 1));
+    }
+
     DEVICE Share first_share(const Lodging &to, const ak_rows &rows) const {
         const ak_sequence &s = work.sequence;
         return {to, ak_row(&rows, p.page_table.data ? 0 : s.index, s.kv.start + own, work.kv_head)};
@@ -82,7 +92,7 @@ template <typename T, int32_t kFormat, int kWidth> class SlabLoader {
             unrolled_for (int n = 0; n < kBytes; n += 16 * kRowLanes) {
                 bool all = n + 16 * kRowLanes <= kBytes;
                 int count = format.kType >= AK_Q8_0 ? ak_clamp(from.bytes - n, 0, 16) : from.bytes > n ? 16 : 0;
-                stream_async<(format.kType < AK_Q8_0)>(into + n, from.first + n,
+                stream_async<(AK_Q8_0 > format.kType)>(into + n, from.first + n,
                                                        kWhole && kFormat != AK_NONE && all ? 16 : count,
                                                        all || n + lane_offset() < kBytes);
             }

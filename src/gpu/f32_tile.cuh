@@ -46,6 +46,16 @@ template <> struct Tile<float> {
         return {corner + Block::first_column(), 1, stride};
     }
 
+    static DEVICE Block as_keys(const Block &x) { return x; }
+
+    static DEVICE void multiply_add(Block &sums, const Left &left, const Block &keys) {
+        unrolled_for (int k = 0; k < 16; k++)
+            unrolled_for (int c = 0; c < Block::kColumns; c++) {
+                float x = keys.fetch_across(c, k);
+                unrolled_for (int r = 0; r < Block::kRows; r++) sums(r, c) = fmaf(left.rows[r][k], x, sums(r, c));
+            }
+    }
+
     static DEVICE void multiply_add(Block &sums, const Left &left, const Right &right) {
         unrolled_for (int k = 0; k < 16; k++)
             unrolled_for (int c = 0; c < Block::kColumns; c++) {

@@ -9,7 +9,8 @@ namespace {
 #define PLAIN(T, width, strips) forward_kernel<T, width, strips, false>(AK_VENDOR "-shared-" #T "-d" #width)
 #define GENERAL(T, width) forward_kernel<T, width, 1, true>(AK_VENDOR "-shared-" #T "-d" #width "-general")
 #define KERNELS(T)                                                                                                     \
-    PLAIN(T, 64, 2), GENERAL(T, 64), PLAIN(T, 128, kStripsAt128), GENERAL(T, 128), PLAIN(T, 256, 1), GENERAL(T, 256)
+    PLAIN(T, 64, kStripsAt64), GENERAL(T, 64), PLAIN(T, 128, kStripsAt128), GENERAL(T, 128), PLAIN(T, 256, 1),         \
+        GENERAL(T, 256)
 
 // From the narrowest up, the plain kernel of each width first.
 const ForwardKernel kKernels[] = {KERNELS(f16), KERNELS(bf16), GENERAL(f32, 64), GENERAL(f32, 128)};

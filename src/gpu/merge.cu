@@ -10,11 +10,10 @@ namespace {
 __global__ void __launch_bounds__(kRowWarps *kLanes) merge_rows(KERNEL_ARGUMENT ak_merge p) {
     for_each_row(p.batch, p.tokens, p.heads, [&](ak_place at) {
         ak_mass mass = ak_mass_of_parts(&p, at);
-        if (p.lse.data && lane_id() == 0) *reinterpret_cast<float *>(ak_row_at(&p.lse, at)) = mass.max + logf(mass.sum);
         for (int channel = 4 * lane_id(); channel < p.value_size; channel += 4 * kLanes) {
             Quad sums = {};
             for (int part = 0; part < p.count; part++) {
-                float share = ak_share(ak_lse_of_part(&p, part, at), mass.max);
+                float share = ak_weight_of_part(&p, part, at, mass.max);
                 if (share == 0) continue;
                 Quad values = read_quad(p.outs[part].type, ak_row_at(&p.outs[part], at), channel, p.value_size);
                 unrolled_for (int i = 0; i < 4; i++) sums.values[i] += share * values.values[i];
@@ -22,6 +21,8 @@ __global__ void __launch_bounds__(kRowWarps *kLanes) merge_rows(KERNEL_ARGUMENT 
             write_quad(p.out.type, ak_row_at(&p.out, at), channel, p.value_size, sums,
                        mass.sum == 0 ? 0 : 1 / mass.sum);
         }
+        sync_lanes();
+        if (p.lse.data && lane_id() == 0) ak_store_lse(ak_row_at(&p.lse, at), mass, p.keeps_mass);
     });
 }
 

@@ -53,19 +53,25 @@ ak_status open_device(ak_device *device, ak_error *error) {
 
 void close_device(ak_device *device) { (void)GPU(MemPoolDestroy)(pool_of(device)); }
 
-ak_status allocate(const ak_call *call, size_t bytes, bool scratch, void **memory) {
+ak_status allocate(const ak_call *call, size_t bytes, ak_memory kind, void **memory) {
     return on_device(call->device, call->error, [&] {
         return report(call->error,
-                      scratch ? GPU(MallocFromPoolAsync)(memory, bytes, pool_of(call->device), stream_of(*call))
-                              : GPU(Malloc)(memory, bytes),
+                      kind == AK_PINNED ? allocate_pinned(memory, bytes)
+                      : kind == AK_SCRATCH
+                          ? GPU(MallocFromPoolAsync)(memory, bytes, pool_of(call->device), stream_of(*call))
+                          : GPU(Malloc)(memory, bytes),
                       "allocate memory");
     });
 }
 
-void release(const ak_call *call, void *memory, bool scratch) {
+void release(const ak_call *call, void *memory, ak_memory kind) {
     ak_error ignored; // the message of a failed call must survive the release of its scratch
     on_device(call->device, &ignored, [&] {
-        return report(&ignored, scratch ? GPU(FreeAsync)(memory, stream_of(*call)) : GPU(Free)(memory), "free memory");
+        return report(&ignored,
+                      kind == AK_PINNED    ? free_pinned(memory)
+                      : kind == AK_SCRATCH ? GPU(FreeAsync)(memory, stream_of(*call))
+                                           : GPU(Free)(memory),
+                      "free memory");
     });
 }
 

@@ -36,14 +36,15 @@ template <int kBlocks> class Rules {
             if (p.alibi_slopes.data && !p.keys.positions.data) add_alibi(scores);
             make_room(); // on every path, or ptxas counts the room as taken
             if (!altered && !(p.alibi_slopes.data && p.keys.positions.data)) return scaling;
-            if (altered & kSparse && ak_is_sparse(&p)) hide_sparse(scores);
+            if (altered & kMarked && ak_is_sparse(&p)) hide_sparse(scores);
             if (p.keys.positions.data || (altered & kMarked && !has_adjacent_keys())) {
                 apply_one_by_one(scores);
                 return scaling;
             }
-            if (altered & kMarked && ak_has_dense_rules(&p)) apply_dense_rules(scores);
-            if (altered & kMarked && (ak_has_token_rules(&p.keys) || p.queries.valid.data)) hide_other_segments(scores);
             if (altered & kAtEdge || (altered & kMarked && has_own_ranges())) hide_out_of_range(scores);
+            if (!(altered & kMarked)) return scaling;
+            if (ak_has_token_rules(&p.keys) || p.queries.valid.data) hide_other_segments(scores);
+            if (ak_has_dense_rules(&p)) apply_dense_rules(scores);
             return scaling;
         } else {
             if (altered) hide_out_of_range<false>(scores);
@@ -179,18 +180,27 @@ template <int kBlocks> class Rules {
         }
     }
 
+    // A table's loads go out together, which a test around each would prevent.
+    template <int kCount, typename Token>
+    DEVICE void read_segments(int (&segments)[kCount], const ak_side &side, int none, Token token) const {
+        int b = work.sequence.index;
+        unrolled_for (int &segment : segments) segment = 0;
+        if (side.segments.data)
+            unrolled_for (int n = 0; n < kCount; n++)
+                segments[n] = *reinterpret_cast<const int32_t *>(ak_entry(&side.segments, b, token(n)));
+        if (side.valid.data)
+            unrolled_for (int n = 0; n < kCount; n++) segments[n] |= *ak_entry(&side.valid, b, token(n)) ? 0 : -1;
+        unrolled_for (int &segment : segments) segment = segment < 0 ? none : segment;
+    }
+
     // Each lane reads a few keys' segments, and the rest arrive by shuffle.
     DEVICE void hide_other_segments(Strip &scores) const {
         const ak_sequence &s = work.sequence;
-        int held[(16 * kBlocks + kLanes - 1) / kLanes], own[Block::kRows], other, j = key + lane_id();
-        unrolled_for (int &segment : held) {
-            segment = j < s.kv.length ? ak_segment_at(&p.keys, s.index, s.kv.start + j) : -1;
-            j += kLanes;
-        }
-        unrolled_for (int r = 0; r < Block::kRows; r++)
-            own[r] = ak_segment_at(&p.queries, s.index, s.q.start + row(r).token);
-        unrolled_for (int &segment : held) segment = ak_max(segment, -1);
-        unrolled_for (int &segment : own) segment = segment < 0 ? -2 : segment;
+        if (!s.kv.length) return;
+        int held[(16 * kBlocks + kLanes - 1) / kLanes], own[Block::kRows], other;
+        read_segments(held, p.keys, -1,
+                      [&](int n) { return s.kv.start + key + ak_min(n * kLanes + lane_id(), s.kv.length - 1 - key); });
+        read_segments(own, p.queries, -2, [&](int r) { return s.q.start + row(r).token; });
         for_each(scores, [&](float &score, int r, int step) {
             if (r == 0) other = from_lane(held[step / kLanes], step % kLanes + Block::first_column());
             score = other == own[r] ? score : -INFINITY;

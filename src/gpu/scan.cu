@@ -11,11 +11,15 @@ constexpr int kShortestReach = 512;
 struct Kernel {
     const char *name;
     void (*function)(ScanJob);
-    int32_t type, width, shared_bytes;
+    int32_t type, width, threads, shared_bytes;
 };
 
 #define KERNEL(T, width, span, pipelined)                                                                              \
-    {AK_VENDOR "-scan-" #T "-n" #width "-t" #span, scan<T, width, span, pipelined>, kType<T>, width,                   \
+    {AK_VENDOR "-scan-" #T "-n" #width "-t" #span,                                                                     \
+     scan<T, width, span, pipelined>,                                                                                  \
+     kType<T>,                                                                                                         \
+     width,                                                                                                            \
+     scan_threads(pipelined),                                                                                          \
      sizeof(Scan<T, width, span, pipelined>::Shared)}
 #define KERNELS(T) KERNEL(T, 128, 64, true), KERNEL(T, 128, 32, false), KERNEL(T, 256, 32, false)
 
@@ -70,7 +74,8 @@ ak_status run_scan(const ak_call &call, const ak_ssd &p) {
                    direct(p.B, p.state_size) && direct(p.C, 0),
                    direct(p.out, p.head_size) && is_aligned(p.z, 0),
                    reinterpret_cast<float *>(call.workspace)};
-    Grid grid = {(int64_t{p.chunks} + plan.cuts) * p.heads, kScanThreads, plan.kernel->shared_bytes, plan.slices};
+    Grid grid = {(int64_t{p.chunks} + plan.cuts) * p.heads, plan.kernel->threads, plan.kernel->shared_bytes,
+                 plan.slices};
     AK_TRY(check_items(grid.blocks, call.error));
     if (plan.cuts) AK_TRY(launch(call, plan.kernel->function, grid, job));
     job.prepares = false;

@@ -2,8 +2,8 @@
 // logarithms L, token t's output is exp(L[t]) * S . C[t] plus the sum over s <= t of mix[t][s] * x[s], where
 // mix[t][s] = exp(L[t] - L[s]) * d[s] * C[t] . B[s].
 //
-// Four keeper warps each hold 16 rows of the state S in registers, where they are also the left operand, so outputs
-// come transposed. Four mixer warps run ahead of them, with the loads and all that does not depend on S.
+// Four keeper warps each hold 16 rows of the state S in registers, from where they enter the product with C. Mixer
+// warps run ahead of them, with the loads and all that does not depend on S.
 #pragma once
 
 #include "gpu/f32_tile.cuh"
@@ -13,7 +13,9 @@
 
 namespace ak {
 
-constexpr int kScanChannels = 64, kKeepers = kScanChannels / 16, kScanThreads = 2 * kKeepers * kLanes;
+constexpr int kScanChannels = 64, kKeepers = kScanChannels / 16;
+
+constexpr int scan_threads(bool pipelined) { return (pipelined ? 3 : 2) * kKeepers * kLanes; }
 
 struct ScanJob {
     ak_ssd problem;
@@ -25,15 +27,23 @@ struct ScanJob {
 
 constexpr int carry_floats(int width) { return kScanChannels * width + 4; }
 
+static OUT_OF_LINE void store_output(const ak_ssd &p, int token, int head, int channel, float y) {
+    if (p.z.data) y = gate(y, ak_read(p.z.type, ak_row(&p.z, 0, token, head), channel));
+    write_value(p.out.type, ak_row(&p.out, 0, token, head), channel, y);
+}
+
 template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
-    static constexpr int kStrips = kSpan / 16, kMixerThreads = kKeepers * kLanes, kCarryFloats = carry_floats(kWidth);
+    static constexpr int kStrips = kSpan / 16, kKeeperThreads = kKeepers * kLanes,
+                         kMixerThreads = scan_threads(kPipelined) - kKeeperThreads, kCarryFloats = carry_floats(kWidth);
     using Matrix = Tile<T>;
     using Channels64 = SharedRows<T, kSpan, kScanChannels>;
 
     struct Loaded {
         SharedRows<T, kSpan, kWidth> B, C;
         Channels64 x;
-        float step[kSpan], log[kSpan]; // the second in base 2
+        struct alignas(8) {
+            float step, log; // in base 2
+        } times[kSpan];
     };
     struct Mixed {
         SharedRows<T, kSpan, kSpan> mix;
@@ -43,7 +53,6 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
     struct Shared {
         Loaded loaded[kPipelined ? 3 : 1];
         Mixed mixed[kPipelined ? 2 : 1];
-        SharedRows<float, kSpan, kScanChannels> y;
     };
 
     // Takes each span through the three phases, which get the slots of Shared to use. `load` returns its second half.
@@ -75,7 +84,7 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
                 [&](Span span, int slot) {
                     if (span.real) start_loads(span, shared.loaded[slot]);
                     return [this, span, slot] {
-                        if (span.real && !strip) sum_decays(span, shared.loaded[slot]);
+                        if (span.real && times) sum_decays(span, shared.loaded[slot]);
                         await_copies();
                     };
                 },
@@ -88,19 +97,18 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
         const ScanJob &job;
         const ak_ssd &p;
         Shared &shared;
-        int head, group = head / p.group, strip = warp_id() - kKeepers;
+        int head, group = head / p.group, thread = threadIdx.x - kKeeperThreads, warp = from_lane(thread / kLanes, 0);
+        bool times = warp == kMixerThreads / kLanes - 1;
         float A = ak_value_of(&p.A, 0, 0, head) * AK_LOG2E, bias = ak_value_of(&p.dt_bias, 0, 0, head);
         uint32_t dt[kOwnTokens]; // as stored, so that nothing waits for it yet
 
         DEVICE void start_loads(Span span, Loaded &to) {
             auto load = [&](auto &rows, const ak_rows &from, int index, Channels channels) {
-                const char *first = ak_row(&from, 0, span.first, index);
-                load_rows<kMixerThreads>(
-                    rows, channels, [&](int r) { return r < span.count; },
-                    [&](int r) { return first + r * from.token; });
+                load_run<kMixerThreads>(rows, channels, ak_row(&from, 0, span.first, index), from.token, span.count,
+                                        thread);
             };
             unrolled_for (int i = 0; i < kOwnTokens; i++)
-                if (int t = lane_id() * kOwnTokens + i; !strip && t < span.count) {
+                if (int t = lane_id() * kOwnTokens + i; times && t < span.count) {
                     const char *entry = ak_row(&p.dt, 0, span.first + t, head);
                     dt[i] = p.dt.type == AK_F32 ? *reinterpret_cast<const uint32_t *>(entry)
                                                 : *reinterpret_cast<const uint16_t *>(entry);
@@ -120,41 +128,53 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
             }
             float before = running_sum(total) - total;
             unrolled_for (int i = 0; i < kOwnTokens; i++)
-                if (int t = lane_id() * kOwnTokens + i; t < kSpan) to.step[t] = steps[i], to.log[t] = before + logs[i];
+                if (int t = lane_id() * kOwnTokens + i; t < kSpan) to.times[t] = {steps[i], before + logs[i]};
         }
 
         DEVICE void mix(Loaded &in, Mixed &out) const {
-            constexpr int kRowQuads = kScanChannels / 4;
-            for (int n = threadIdx.x - kMixerThreads; n < kSpan * kRowQuads; n += kMixerThreads) {
-                int t = n / kRowQuads, channel = n % kRowQuads * 4;
-                float weight = in.step[t] * fast_exp2(in.log[kSpan - 1] - in.log[t]);
-                Quad x =
-                    read_quad(kType<T>, reinterpret_cast<const char *>(in.x.at(t, 0)), channel, kScanChannels, true);
-                unrolled_for (float &value : x.values) value *= weight;
-                store_quad(kType<T>, reinterpret_cast<char *>(out.weighted.at(t, 0)), channel, kScanChannels, x, true);
+            constexpr int kRowQuads = kScanChannels / 4, kStep = kMixerThreads / kRowQuads;
+            int first = static_cast<unsigned>(thread) / kRowQuads,
+                channel = static_cast<unsigned>(thread) % kRowQuads * 4;
+            Quad x[kSpan / kStep];
+            unrolled_for (int n = 0; n < kSpan / kStep; n++) {
+                auto time = in.times[first + n * kStep];
+                float weight = time.step * fast_exp2(in.times[kSpan - 1].log - time.log);
+                x[n] = read_quad(kType<T>, reinterpret_cast<const char *>(in.x.at(first + n * kStep, channel)), 0, 4,
+                                 true);
+                unrolled_for (float &value : x[n].values) value *= weight;
             }
-            if (int t = threadIdx.x - kMixerThreads; t < kSpan) out.kept[t] = fast_exp2(in.log[t]);
+            unrolled_for (int n = 0; n < kSpan / kStep; n++)
+                store_quad(kType<T>, reinterpret_cast<char *>(out.weighted.at(first + n * kStep, channel)), 0, 4, x[n],
+                           true);
+            if (thread < kSpan) out.kept[thread] = fast_exp2(in.times[thread].log);
+            // A warp takes one or two blocks of the triangle's rows of 1, 2, 3 and 4 blocks.
+            int strip = warp < 2 ? warp : warp / 2 + 1;
             if (strip >= kStrips || job.prepares) return;
+            int left = warp > 2 ? warp % 2 * 2 : 0;
+            if constexpr (kStrips > 1)
+                if (left < strip) return mix_blocks<2>(in, out, 16 * strip, 16 * left);
+            mix_blocks<1>(in, out, 16 * strip, 16 * left);
+        }
 
-            Block sums[kStrips] = {};
+        template <int kBlocks> DEVICE void mix_blocks(Loaded &in, Mixed &out, int top, int left) const {
+            Block sums[kBlocks] = {};
 #pragma unroll Matrix::kUnroll
             for (int n = 0; n < kWidth; n += 16) {
-                auto C = Matrix::load_left(in.C.at(16 * strip, n), in.C.kStride);
-                unrolled_for (int s = 0; s < kStrips; s++)
-                    if (s <= strip)
-                        Matrix::multiply_add(sums[s], C, Matrix::load_keys(in.B.at(16 * s, n), in.B.kStride));
+                auto C = Matrix::load_left(in.C.at(top, n), in.C.kStride);
+                unrolled_for (int s = 0; s < kBlocks; s++)
+                    Matrix::multiply_add(sums[s], C, Matrix::load_keys(in.B.at(left + 16 * s, n), in.B.kStride));
             }
-            unrolled_for (int s = 0; s < kStrips; s++) {
-                if (s > strip) break;
-                unrolled_for (int r = 0; r < Block::kRows; r++) {
-                    int t = 16 * strip + Block::row(r);
-                    unrolled_for (int c = 0; c < Block::kColumns; c++) {
-                        int from = 16 * s + Block::first_column() + Block::column_step(c);
-                        sums[s](r, c) =
-                            from > t ? 0 : sums[s](r, c) * in.step[from] * fast_exp2(in.log[t] - in.log[from]);
-                    }
-                    sums[s].store_row(kType<T>, reinterpret_cast<char *>(out.mix.at(t, 16 * s)), r, 16);
-                }
+            int first = left + Block::first_column();
+            for_each(sums, [&](float &sum, int r, int step) {
+                int t = top + Block::row(r);
+                auto time = in.times[first + step];
+                sum *= time.step * fast_exp2(in.times[t].log - time.log);
+                sum = step > t - first ? 0 : sum;
+            });
+            unrolled_for (int n = 0; n < kBlocks * Block::kRows; n++) {
+                int s = n / Block::kRows, r = n % Block::kRows;
+                sums[s].store_row(kType<T>, reinterpret_cast<char *>(out.mix.at(top + Block::row(r), left + 16 * s)), r,
+                                  16);
             }
         }
     };
@@ -173,7 +193,7 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
                 [&](Span span, int loaded, int mixed) {
                     if (!job.prepares) find_outputs(span, shared.loaded[loaded], shared.mixed[mixed]);
                     advance(shared.loaded[loaded], shared.mixed[mixed]);
-                    log += shared.loaded[loaded].log[kSpan - 1];
+                    log += shared.loaded[loaded].times[kSpan - 1].log;
                     if (span.ends_chunk && !job.prepares) store_states(span.chunk);
                 });
             if (!job.prepares || !walk.was_cut()) return;
@@ -189,61 +209,62 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
         int head, own = 16 * warp_id(),
                   channel = blockIdx.y * kScanChannels + own; // the warp's first, in the block and the head
         Block state[kWidth / 16] = {};
-        Quad skip = read_skip();
+        Block skip = read_skip(); // only its first row counts
 
-        // A lane stores the same four channels of every token.
-        static DEVICE int quad_column() { return lane_id() % 4 * 4; }
-
-        DEVICE Quad read_skip() const {
-            Quad D;
-            unrolled_for (int i = 0; i < 4; i++)
-                D.values[i] = ak_value_of(&p.D, 0, ak_min(channel + quad_column() + i, p.head_size - 1), head);
+        DEVICE Block read_skip() const {
+            Block D;
+            unrolled_for (int c = 0; c < Block::kColumns; c++)
+                D(0, c) = ak_value_of(
+                    &p.D, 0, ak_min(channel + Block::first_column() + Block::column_step(c), p.head_size - 1), head);
             return D;
+        }
+
+        // Calls visit(block, r, t) for each of a lane's tokens.
+        template <typename Visit> static DEVICE void each_token(Block (&y)[kStrips], Visit visit) {
+            unrolled_for (int n = 0; n < kStrips; n++)
+                unrolled_for (int r = 0; r < Block::kRows; r++) visit(y[n], r, 16 * n + Block::row(r));
         }
 
         DEVICE void find_outputs(Span span, Loaded &in, Mixed &mixed) {
             Block y[kStrips] = {};
             unrolled_for (int n = 0; n < kWidth / 16; n++) {
-                auto left = Matrix::as_left(state[n]);
+                auto right = Matrix::as_keys(state[n]);
                 unrolled_for (int t = 0; t < kStrips; t++)
-                    Matrix::multiply_add(y[t], left, Matrix::load_keys(in.C.at(16 * t, 16 * n), in.C.kStride));
+                    Matrix::multiply_add(y[t], Matrix::load_left(in.C.at(16 * t, 16 * n), in.C.kStride), right);
             }
-            for_each(y, [&](float &sum, int, int step) { sum *= mixed.kept[Block::first_column() + step]; });
-            unrolled_for (int s = 0; s < kStrips; s++) {
-                auto x = Matrix::load_left_transposed(in.x.at(16 * s, own), in.x.kStride);
-                unrolled_for (int t = s; t < kStrips; t++)
-                    Matrix::multiply_add(y[t], x, Matrix::load_keys(mixed.mix.at(16 * t, 16 * s), mixed.mix.kStride));
-            }
-            for_each(y, [&](float &sum, int r, int step) {
-                *shared.y.at(Block::first_column() + step, own + Block::row(r)) = sum;
+            each_token(y, [&](Block &sums, int r, int t) {
+                Block x;
+                x.load_row(kType<T>, reinterpret_cast<const char *>(in.x.at(t, own)), r, 16);
+                unrolled_for (int c = 0; c < Block::kColumns; c++)
+                    sums(r, c) = sums(r, c) * mixed.kept[t] + skip(0, c) * x(r, c);
             });
-            sync_lanes();
-            if (job.aligned_out)
-                store_outputs<true>(span, in);
-            else
-                store_outputs<false>(span, in);
+            unrolled_for (int s = 0; s < kStrips; s++) {
+                auto x = Matrix::load_values(in.x.at(16 * s, own), in.x.kStride);
+                unrolled_for (int t = s; t < kStrips; t++)
+                    Matrix::multiply_add(y[t], Matrix::load_left(mixed.mix.at(16 * t, 16 * s), mixed.mix.kStride), x);
+            }
+            if (!job.aligned_out) return store_slowly(span, y);
+            auto count = [&](int t) { return t < span.count ? p.head_size - channel : 0; };
+            const char *z = ak_row(&p.z, 0, span.first, head) + channel * sizeof(T);
+            char *out = ak_row(&p.out, 0, span.first, head) + channel * sizeof(T);
+            if (p.z.data)
+                each_token(y, [&](Block &sums, int r, int t) {
+                    Block gates;
+                    gates.load_row(kType<T>, z + t * p.z.token, r, count(t));
+                    unrolled_for (int c = 0; c < Block::kColumns; c++) sums(r, c) = gate(sums(r, c), gates(r, c));
+                });
+            each_token(
+                y, [&](Block &sums, int r, int t) { sums.store_row(kType<T>, out + t * p.out.token, r, count(t)); });
         }
 
-        // Aligned rows also have the compute type.
-        template <bool kAligned> DEVICE void store_outputs(Span span, Loaded &in) const {
-            constexpr int kTokens = kLanes / 4;
-            [[maybe_unused]] constexpr int kUnroll = kAligned ? kSpan / kTokens : 1;
-            int first = lane_id() / 4, column = channel + quad_column(), type = kAligned ? kType<T> : p.out.type;
-            char *out = ak_row(&p.out, 0, span.first + first, head);
-            const char *z = ak_row(&p.z, 0, span.first + first, head);
-#pragma unroll kUnroll
-            for (int t = 0; t < kSpan; t += kTokens) {
-                int size = first + t < span.count ? p.head_size : 0;
-                Quad y = *reinterpret_cast<const Quad *>(shared.y.at(first + t, own + quad_column()));
-                Quad x = read_quad(kType<T>, reinterpret_cast<const char *>(in.x.at(first + t, own)), quad_column(), 16,
-                                   true);
-                unrolled_for (int i = 0; i < 4; i++) y.values[i] += skip.values[i] * x.values[i];
-                if (p.z.data) {
-                    Quad gates = read_quad(type, z + t * p.z.token, column, size, kAligned);
-                    unrolled_for (int i = 0; i < 4; i++) y.values[i] = gate(y.values[i], gates.values[i]);
-                }
-                store_quad(type, out + t * p.out.token, column, size, y, kAligned);
-            }
+        // For rows that are misaligned, or not of the compute type.
+        DEVICE void store_slowly(Span span, Block (&y)[kStrips]) const {
+            each_token(y, [&](Block &sums, int r, int t) {
+                unrolled_for (int c = 0; c < Block::kColumns; c++)
+                    if (int column = channel + Block::first_column() + Block::column_step(c);
+                        t < span.count && column < p.head_size)
+                        store_output(p, span.first + t, head, column, sums(r, c));
+            });
         }
 
         DEVICE void advance(Loaded &in, Mixed &mixed) {
@@ -261,6 +282,7 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
             if (!first) return;
             int type = pool.rows.type;
             for_each(state, [&](float &s, int r, int step) {
+                hold_back_loads();
                 int row = channel + Block::row(r), column = Block::first_column() + step;
                 char *at = first + row * pool.rows.token;
                 if (row >= p.head_size || column >= p.state_size) return;
@@ -293,9 +315,9 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
         }
 
         template <typename Visit> DEVICE void each_value(float *carry, Visit visit) {
-            unrolled_for (int n = 0; n < kWidth / 16; n++)
+            unrolled_for (int n = 0; n < kWidth / 16; n++, hold_back_loads())
                 unrolled_for (int i = 0; i < 256 / kLanes; i++)
-                    visit(state[n].values[i], carry[(n * 256 / kLanes + i) * kMixerThreads + threadIdx.x]);
+                    visit(state[n].values[i], carry[(n * 256 / kLanes + i) * kKeeperThreads + threadIdx.x]);
         }
 
         // Back to the run's start, or until nothing is left of earlier stretches.
@@ -308,7 +330,7 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
 };
 
 template <typename T, int kWidth, int kSpan, bool kPipelined>
-__global__ void MOST_REGISTERS(255, kScanThreads) scan(KERNEL_ARGUMENT ScanJob job) {
+__global__ void MOST_REGISTERS(kPipelined ? 168 : 255, scan_threads(kPipelined)) scan(KERNEL_ARGUMENT ScanJob job) {
     using Kernel = Scan<T, kWidth, kSpan, kPipelined>;
     if constexpr (Tile<T>::kCompiled && sizeof(typename Kernel::Shared) <= kMostSharedBytes) {
         const ak_ssd &p = job.problem;

@@ -34,11 +34,13 @@ DEVICE int mark_narrow_bias(const ak_attention &p, const Cell &cell) {
     uint32_t hidden = pack(p.bias.type, -INFINITY, -INFINITY), visible = 0, altered = 0;
     const char *from = ak_pair_row(&p.bias, cell.sequence.index, cell.head, cell.token + lane_id() / kRowLanes) +
                        2 * cell.key + lane_id() % kRowLanes * 16;
+    bool mixed = false;
     unrolled_for (int row = 0; row < kCell; row += kStep) {
+        if (mixed) continue;
         uint4 x = *reinterpret_cast<const uint4 *>(from + row * p.bias.query);
         visible |= (x.x ^ hidden) | (x.y ^ hidden) | (x.z ^ hidden) | (x.w ^ hidden);
         altered |= x.x | x.y | x.z | x.w;
-        if (row == kStep && any_lane(visible) && any_lane(altered & 0x7fff7fff)) break;
+        if (row == kStep) mixed = any_lane(visible) && any_lane(altered & 0x7fff7fff);
     }
     return any_lane(visible) * AK_SOME_VISIBLE | any_lane(altered & 0x7fff7fff) * AK_SOME_ALTERED;
 }

@@ -29,7 +29,7 @@ struct KeyRanges {
     static HOST_DEVICE KeyRanges of(const ak_attention &p, const ak_sequence &s, int token, int tokens) {
         if (!tokens) return {};
         ak_query first = ak_query_from(&p, &s, ak_default_position(&p, &s, token));
-        ak_query last = ak_query_from(&p, &s, first.position + tokens - 1);
+        ak_query last = ak_query_from(&p, &s, ak_default_position(&p, &s, token + tokens - 1));
         return {ak_range_of(first.first, last.last, s.kv.length), ak_range_of(last.first, first.last, s.kv.length)};
     }
 };
@@ -37,9 +37,8 @@ struct KeyRanges {
 // Why the elements of a tile need a look.
 enum Alteration {
     kAtEdge = 1, // of the lengths or the position rules
-    kMarked = 2, // by the tile map
-    kSparse = 4, // by a splash mask or a layout
-    kAnyAlteration = 7,
+    kMarked = 2, // by the tile map, a splash mask or a layout
+    kAnyAlteration = 3,
 };
 
 // Tiles start at multiples of kKeys. Without kMapped the tile map is compiled out.
@@ -89,8 +88,8 @@ template <int kKeys, bool kMapped> class Walk {
     static constexpr uint32_t kVisibleBits = AK_VISIBLE_MARKS;
     static_assert(!kMapped || (kKeys % kCell == 0 && kCellsPerWord % kCellsPerTile == 0));
 
-    ak_range clear;                // every query sees these keys, as far as positions go
-    uint32_t word = 0, sparse = 0; // each lane holds one word of the map's marks, and one of the sparse ones
+    ak_range clear;    // every query sees these keys, as far as positions go
+    uint32_t word = 0; // each lane holds one word of marks
     int loaded = -1;
 
     DEVICE void load_marks(const Job &job, const Work &work, int load) {
@@ -98,14 +97,14 @@ template <int kKeys, bool kMapped> class Walk {
         int index = load * kLanes + lane_id(), slot = map.slots.first(work.sequence.index, work.sequence.q.start);
         int heads = map.heads > 1 ? job.tiling.heads.value : 1, head = map.heads > 1 ? work.head : 0;
         int last_row = (work.token + work.real_tokens() - 1) / kCell;
-        bool inside = index <= (reach.end - 1) / AK_WORD_KEYS;
         word = map.words ? 0 : kVisibleBits;
 #pragma unroll 1
         for (int row = work.token / kCell; row <= last_row && index < map.row_words; row++)
 #pragma unroll 1
             for (int h = head; h < head + heads; h++)
                 word |= map.words[(int64_t{slot + row} * map.heads + h) * map.row_words + index];
-        sparse = inside ? ak_sparse_marks(&job.problem, work.patch(job.tiling.heads.value), index) : 0;
+        if (index <= (reach.end - 1) / AK_WORD_KEYS)
+            word = ak_both_marks(word, ak_sparse_marks(&job.problem, work.patch(job.tiling.heads.value), index));
         loaded = load;
     }
 
@@ -114,12 +113,12 @@ template <int kKeys, bool kMapped> class Walk {
         for (int cell = key / kCell; cell <= last_cell; cell = (loaded + 1) * kCellsPerLoad) {
             if (cell / kCellsPerLoad != loaded) load_marks(job, work, cell / kCellsPerLoad);
             int passed = ak_max(cell % kCellsPerLoad - lane_id() * kCellsPerWord, 0);
-            uint32_t ahead = passed < kCellsPerWord ? word & sparse & kVisibleBits << 2 * passed : 0;
+            uint32_t ahead = passed < kCellsPerWord ? word & kVisibleBits << 2 * passed : 0;
             int lane = first_lane(ahead != 0);
             if (lane < 0) continue;
             int within = (__ffs(from_lane(ahead, lane)) - 1) / 2 / kCellsPerTile * kCellsPerTile;
             uint32_t in_tile = ~kVisibleBits & ((1u << 2 * kCellsPerTile) - 1) << 2 * within;
-            altered = from_lane((word & in_tile ? kMarked : 0) | (sparse & in_tile ? kSparse : 0), lane);
+            altered = from_lane(word, lane) & in_tile ? kMarked : 0;
             key = (loaded * kCellsPerLoad + lane * kCellsPerWord + within) * kCell;
             return key < reach.end;
         }

@@ -23,6 +23,8 @@ DEVICE void sync_lanes() {
     __builtin_amdgcn_wave_barrier();
 }
 
+DEVICE void hold_back_loads() { __builtin_amdgcn_sched_barrier(0); }
+
 // ---- Kernels never overlap, and copies pass through registers ----
 
 DEVICE void let_next_kernel_start() {}

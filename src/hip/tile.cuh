@@ -30,6 +30,20 @@ struct Block {
         return from_lane(values[kMfma ? column % 4 : column / 2], row(r) + 16 * (kMfma ? column / 4 : column % 2));
     }
 
+    DEVICE float fetch_across(int c, int column) const {
+        return from_lane(values[kMfma ? column % 4 : column / 2],
+                         first_column() + column_step(c) + 16 * (kMfma ? column / 4 : column % 2));
+    }
+
+    DEVICE void load_row(int32_t type, const char *from, int, int count) {
+        unrolled_for (int c = 0; c < kColumns; c++) {
+            int column = first_column() + column_step(c);
+            values[c] = column >= count  ? 0
+                        : type == AK_F32 ? reinterpret_cast<const float *>(from)[column]
+                                         : unpack(type, reinterpret_cast<const uint16_t *>(from)[column]);
+        }
+    }
+
     DEVICE void store_row(int32_t type, char *to, int, int count) const {
         unrolled_for (int c = 0; c < kColumns; c++) {
             int column = first_column() + column_step(c);
@@ -75,6 +89,8 @@ template <typename T> struct Tile {
         return f;
     }
 
+    static DEVICE Fragment as_keys(const Block &x) { return as_left(x); }
+
     static DEVICE void multiply_add(Block &sums, const Fragment &left, const Fragment &right) {
         typedef float Sums __attribute__((vector_size(sizeof(Block))));
         typedef _Float16 Halves __attribute__((vector_size(sizeof(Fragment))));
@@ -86,6 +102,7 @@ template <typename T> struct Tile {
 #define AK_F16_PRODUCT __builtin_amdgcn_wmma_f32_16x16x16_f16_w32
 #define AK_BF16_PRODUCT __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32
 #endif
+        if (!kMfma) hold_back_loads();
         Sums before = bit_cast<Sums>(sums);
         if constexpr (kType<T> == AK_F16)
             sums = bit_cast<Block>(AK_F16_PRODUCT(bit_cast<Halves>(right), bit_cast<Halves>(left), before));

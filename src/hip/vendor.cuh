@@ -11,9 +11,12 @@
 
 namespace ak {
 
-constexpr int kMostSharedBytes = 64 << 10, kStripsAt128 = 1;
+constexpr int kMostSharedBytes = 64 << 10, kStripsAt64 = kMfma ? 2 : 1, kStripsAt128 = 1;
 
 inline bool has_matrix_tile(const ak_device &, int32_t) { return true; }
+
+inline hipError_t allocate_pinned(void **memory, size_t bytes) { return hipHostMalloc(memory, bytes); }
+inline hipError_t free_pinned(void *memory) { return hipHostFree(memory); }
 
 template <typename Argument>
 ak_status launch(const ak_call &call, void (*kernel)(Argument), Grid grid, const Argument &argument) {

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from . import _library
 from ._arrays import Array, Call
 from ._library import AttentionArgs, Error, LayoutArgs
+from ._ring import Ring, Spans
 from ._splash import SplashMask
 from ._values import choice, flag, integer, real, type_code, window_side
 
@@ -130,10 +131,13 @@ def flash_attention(q: Array, k: Array, v: Array, **options: "Unpack[AttentionOp
 
     Returns out [B, Sq, Hq, Dv], or (out, lse) with `return_lse=True`. On a GPU it runs on PyTorch's current stream.
     """
-    call, args, results = _prepare(q, k, v, options)
+    return _run(*_prepare(q, k, v, options), options.get("out"))
+
+
+def _run(call: Call, args: AttentionArgs, results: list[Array], given_out: Array) -> Array:
     call.lend_workspace(args, "ak_attention_query")
     _library.call("ak_flash_attention", call.context, args)
-    results = [x if x is options.get("out") else call.result(x) for x in results]
+    results = [x if x is given_out else call.result(x) for x in results]
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -151,6 +155,38 @@ def blocksparse_attention(
     if layout is None:
         raise Error("layout is None; expected booleans, or (counts, indices)")
     return flash_attention(q, k, v, layout=layout, block_size=block_size, **options)
+
+
+def ring_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    ring: Ring,
+    *,
+    spans: Spans = (),
+    kv_spans: Spans | None = None,
+    shared_queries: bool = False,
+    **options: "Unpack[AttentionOptions]",
+) -> Array:
+    """This rank's rows of the attention over all ranks' shards, which follow each other unless `spans` places them.
+
+    `kv_spans` places K and V apart from q. With `shared_queries` all ranks give the same q, and get the same out.
+    """
+    if not isinstance(ring, Ring):
+        raise Error(f"ring is a {type(ring).__name__}; expected a Ring")
+    try:
+        call, args, results = _prepare(q, k, v, options)
+        args.ring = ctypes.pointer(
+            ring._args(call, () if shared_queries else spans, spans if kv_spans is None else kv_spans, shared_queries)
+        )
+        call.lend_workspace(args, "ak_attention_query")
+    except Exception:
+        # A call without tensors is refused on every rank, so none waits for this one.
+        _library.load().ak_flash_attention(
+            None, AttentionArgs(ctypes.sizeof(AttentionArgs), ring=ctypes.pointer(ring._args(None)))
+        )
+        raise
+    return _run(call, args, results, options.get("out"))
 
 
 def attention_kernel(q: Array, k: Array, v: Array, **options: "Unpack[AttentionOptions]") -> str:

@@ -11,6 +11,7 @@ TYPES = {"f32": 1, "f16": 2, "bf16": 3, "fp8_e4m3": 4, "q8_0": 5, "q4_0": 6, "i3
 BACKENDS = {"cpu": 1, "cuda": 2, "hip": 3}
 MAX_RANK = 4
 MAX_PARTS = 32
+MAX_SPANS = 8
 
 
 class Error(Exception):
@@ -63,6 +64,28 @@ class LayoutArgs(ctypes.Structure):
     )
 
 
+class Span(ctypes.Structure):
+    _fields_ = tuple(_fields(c_int32, "start length"))
+
+
+class RingArgs(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("transport", c_void_p),
+        *_fields(Span * MAX_SPANS, "q_spans kv_spans"),
+        *_fields(c_int32, "shared_queries reserved"),
+    )
+
+
+class ShardArgs(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        *_fields(Tensor, "whole shard"),
+        ("spans", Span * MAX_SPANS),
+        ("stream", c_void_p),
+    )
+
+
 class AttentionArgs(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -83,6 +106,7 @@ class AttentionArgs(ctypes.Structure):
         *_fields(Tensor, "q_segment_ids kv_segment_ids q_valid kv_valid key_limits mask"),
         ("splash_mask", c_void_p),
         ("layout", POINTER(LayoutArgs)),
+        ("ring", POINTER(RingArgs)),
     )
 
 
@@ -139,6 +163,9 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ak_ssd_scan": [c_void_p, POINTER(SsdArgs)],
     "ak_ssd_step": [c_void_p, POINTER(SsdArgs)],
     "ak_ssd_query": [c_void_p, POINTER(SsdArgs), POINTER(c_uint64), POINTER(c_char_p)],
+    "ak_shard_spans": [*[c_int32] * 4, POINTER(Span), POINTER(c_int32)],
+    "ak_shard": [c_void_p, POINTER(ShardArgs)],
+    "ak_unshard": [c_void_p, POINTER(ShardArgs)],
     "ak_pack": [c_void_p, POINTER(PackArgs)],
     "ak_unpack": [c_void_p, POINTER(PackArgs)],
     "ak_pad": [c_void_p, POINTER(PadArgs)],

@@ -26,7 +26,7 @@ struct Shape {
     static constexpr bool kGeneral = kAllRules;
     static constexpr int kQueries = kQuerySlots, kCache = kCacheSlots, kSteps = 8;
     // Together they fill the register file.
-    static constexpr int kConsumerRegisters = kGroups == 3 ? 160 : kGeneral ? 224 : 232;
+    static constexpr int kConsumerRegisters = kGroups == 3 ? 160 : kGeneral ? 216 : 232;
     static constexpr int kProducerRegisters = 65536 / kThreads / 8 * 8 * (kGroups + 1) - kGroups * kConsumerRegisters;
 
     struct Shared {
@@ -79,8 +79,8 @@ template <typename S> DEVICE void produce(const ForwardJob &job, typename S::Sha
 // A warpgroup that owns 64 rows of each query tile.
 template <typename S> class Consumer {
   public:
-    DEVICE Consumer(const ForwardJob &job, typename S::Shared &shared, int group)
-        : job(job), shared(shared), turns{group}, scale(from_lane(job.problem.scale, 0)) {}
+    DEVICE Consumer(const ForwardJob &job, typename S::Shared &shared, int warp)
+        : job(job), shared(shared), turns{warp / 4}, warp(warp), scale(from_lane(job.problem.scale, 0)) {}
 
     // Step n starts its own Q K and the previous step's P V together, and does its softmax under the products.
     // The steps of all query tiles form one stream, so a tile's results are stored under the next tile's products.
@@ -102,8 +102,9 @@ template <typename S> class Consumer {
             bool ordinary = !(cues & (kBegins | kAltered)) && !(S::kGeneral && job.alters_all_scores);
             if (!ordinary || !weigh_quickly(n)) weigh_in_full(n, cues, ordinary);
             shared.steps.release(n - 1, n);
-            previous = cues;
-            cues = next;
+            // Reading them again spares the rules two registers.
+            previous = S::kGeneral ? shared.step_at(n).cues : cues;
+            cues = S::kGeneral ? shared.step_at(n + 1).cues : next;
         }
         turns.take();
         start_values(n - 1, previous);
@@ -119,13 +120,14 @@ template <typename S> class Consumer {
     const ForwardJob &job;
     typename S::Shared &shared;
     Turns<S::kGroups> turns;
+    int warp;
     float scale;         // it came by shuffle, so that it stays in a register
     uint32_t tile = ~0u; // counts query tiles
     Fragment weights[kKeyBlocks] = {};
     Block scores[kKeyBlocks], out[kValueBlocks] = {};
     Softmax softmax;
 
-    DEVICE int first_row() const { return 16 * warp_id() - kGroupRows; }
+    DEVICE int first_row() const { return 16 * (S::kGeneral ? warp : warp_id() - 4); }
 
     DEVICE void start_scores(uint32_t n) {
         const auto &q = shared.q[shared.queries.slot(tile)];
@@ -210,7 +212,7 @@ template <typename S> __global__ void __launch_bounds__(S::kThreads, 1) forward(
         produce<S>(job, shared, warp);
     } else {
         claim_registers<S::kConsumerRegisters>();
-        Consumer<S>(job, shared, warp / 4 - 1).run();
+        Consumer<S>(job, shared, warp - 4).run();
     }
 }
 

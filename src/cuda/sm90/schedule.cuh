@@ -9,9 +9,9 @@ namespace ak::sm90 {
 enum Cue : uint32_t {
     kAltered = kAnyAlteration,
     kUnseen = kAnyAlteration, // looking at all rules hides all keys
-    kBegins = 8,              // the query tile's first step
-    kEnds = 16,               // its last
-    kStops = 32,              // no step at all: the block is done
+    kBegins = 4,              // the query tile's first step
+    kEnds = 8,                // its last
+    kStops = 16,              // no step at all: the block is done
 };
 
 // One query tile against one key tile.
@@ -45,7 +45,7 @@ DEVICE void walk_steps(const Job &job, uint32_t *counter, Work &work, Emit emit)
         for (uint32_t cues = kBegins; more || cues; cues = 0) {
             int key = more ? walk.key : 0, ahead = key + lane_id() * 4;
             cues |= more ? walk.altered : kUnseen;
-            if (const ak_attention &p = job.problem; p.page_table.data && ahead < reach.end)
+            if (const ak_attention &p = job.problem; !kMapped && p.page_table.data && ahead < reach.end)
                 prefetch(ak_entry(&p.page_table, work.sequence.index, ak_divide(ahead, p.page_size)));
             more = more && walk.advance(job, work);
             emit(cues | (more ? 0 : kEnds), key, reach);

@@ -5,6 +5,9 @@
 #define NAMED(name) cuda##name
 #include "runtime.h"
 
+#define cudaMallocHost cudaMalloc
+#define cudaFreeHost cudaFree
+
 using cudaDeviceProp = DeviceProperties;
 using cudaPointerAttributes = PointerAttributes;
 

@@ -6,6 +6,8 @@
 #include "runtime.h"
 
 #define HIP_VERSION_MAJOR 6
+#define hipHostMalloc hipMalloc
+#define hipHostFree hipFree
 #define hipLaunchKernelGGL emulator::launch
 
 using hipDeviceProp_t = DeviceProperties;
@@ -16,6 +18,7 @@ template <typename T> static T __shfl_xor(T x, int mask, int) { return emulator:
 #define __ballot emulator::ballot
 #define __builtin_amdgcn_fence(order, scope)
 #define __builtin_amdgcn_wave_barrier() emulator::ballot(true)
+#define __builtin_amdgcn_sched_barrier(mask)
 #define __builtin_amdgcn_exp2f exp2f
 
 template <typename Layout, bool kBrainFloat, typename Operand, typename Sums>
