@@ -10,7 +10,7 @@
 
 namespace ak {
 
-constexpr int kMostSharedBytes = 227 << 10, kStripsAt64 = 2, kStripsAt128 = 2;
+constexpr int kMostSharedBytes = 227 << 10, kStripsAt64 = 2, kStripsAt128 = 2, kWidestGeneral = 256;
 
 inline bool has_matrix_tile(const ak_device &device, int32_t type) { return type != AK_BF16 || device.level >= 80; }
 

@@ -90,10 +90,9 @@ int fit(DecodeLayout &l, const ak_device &device, const Kernel &kernel) {
     l.exchange_offset = static_cast<int>(ak_round_up(l.signals_offset + 8 * kMostStages * l.groups, 128));
     l.stages_offset = l.exchange_offset + (slices > 1) * kMostDecodeWarps * kLanes * int{sizeof(Block)};
     int results_bytes = l.groups * rows * ak_partial_floats(kernel.width) * int{sizeof(float)};
-    for (int blocks =
-             getenv("BLOCKS")
-                 ? atoi(getenv("BLOCKS"))
-                 : ak_max(kRegisters / (decode_registers(kernel.format, kernel.width) * kLanes * l.warps()), 1);
+    // Converting quantised rows wants many warps more than a deep ring.
+    int fewest_stages = ak_is_quantised(l.k.type) ? 2 : 3;
+    for (int blocks = ak_max(kRegisters / (decode_registers(kernel.format, kernel.width) * kLanes * l.warps()), 1);
          blocks; blocks--) {
         int room = (device.shared_bytes + kReservedBytes) / blocks - kReservedBytes - l.stages_offset;
         l.stages = ak_min(room / l.stage_bytes, kMostStages);

@@ -16,7 +16,8 @@ namespace {
 const ForwardKernel kKernels[] = {KERNELS(f16), KERNELS(bf16), GENERAL(f32, 64), GENERAL(f32, 128)};
 
 bool runs_on(const ak_device &device, const ForwardKernel &kernel) {
-    return kernel.shared_bytes <= device.shared_bytes && has_matrix_tile(device, kernel.type);
+    return kernel.shared_bytes <= device.shared_bytes && (!kernel.general || kernel.width <= kWidestGeneral) &&
+           has_matrix_tile(device, kernel.type);
 }
 
 int32_t operand_type(const ak_device &device, const ak_attention &p) {

@@ -144,7 +144,8 @@ template <typename T, int kWidth, int kStrips, bool kGeneral> struct Forward {
 template <typename T, int kWidth, int kStrips, bool kGeneral>
 __global__ void MOST_REGISTERS(255, 4 * kLanes) forward(KERNEL_ARGUMENT ForwardJob job) {
     using Kernel = Forward<T, kWidth, kStrips, kGeneral>;
-    if constexpr (Tile<T>::kCompiled && sizeof(typename Kernel::Shared) <= kMostSharedBytes) {
+    if constexpr (Tile<T>::kCompiled && sizeof(typename Kernel::Shared) <= kMostSharedBytes &&
+                  (!kGeneral || kWidth <= kWidestGeneral)) {
         Work work;
         if (job.locate(blockIdx.x, work))
             Kernel{job, job.problem, work, *reinterpret_cast<typename Kernel::Shared *>(dynamic_shared())}.run();

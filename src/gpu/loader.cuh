@@ -34,6 +34,7 @@ DEVICE void load_rows(SharedRows<T, kRows, kWidth> &to, Channels channels, Real 
             copy_async(to.at(r, column), source(r) + channel * sizeof(T), inside && real(r));
         }
     } else {
+#pragma unroll 1
         for (int r = first; r < kRows; r += kStep)
             *reinterpret_cast<uint4 *>(to.at(r, column)) =
                 inside && real(r) ? convert_chunk<T>(channels.type, source(r), channel, channels.size) : uint4{};

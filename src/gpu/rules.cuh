@@ -143,6 +143,7 @@ template <int kBlocks> class Rules {
         const Entry *entries = reinterpret_cast<const Entry *>(first_entry(pairs, r));
         int end = work.sequence.kv.length - lane_key();
         for_each(scores, [&](float &s, int which, int step) {
+            if (step % 16 == 0) hold_back_loads();
             if (which == r) visit(s, step < end ? entries[step] : Entry{});
         });
     }

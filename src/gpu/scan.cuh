@@ -198,7 +198,7 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
                 });
             if (!job.prepares || !walk.was_cut()) return;
             float *carry = carry_at(walk.cut);
-            each_value(carry, [](float &own, float &kept) { kept = own; });
+            each_value(carry, [](float *own, Quad &kept) { kept = {{own[0], own[1], own[2], own[3]}}; });
             if (!threadIdx.x) carry[kCarryFloats - 1] = log;
         }
 
@@ -280,17 +280,21 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
         template <bool kStores> DEVICE void move_state(const ak_pool &pool, int n) {
             char *first = ak_state_of(&pool, 0, n, head);
             if (!first) return;
-            int type = pool.rows.type;
-            for_each(state, [&](float &s, int r, int step) {
-                hold_back_loads();
-                int row = channel + Block::row(r), column = Block::first_column() + step;
-                char *at = first + row * pool.rows.token;
-                if (row >= p.head_size || column >= p.state_size) return;
-                if (kStores) write_value(type, at, column, s);
-                if (!kStores)
-                    s = type == AK_F32 ? reinterpret_cast<float *>(at)[column]
-                                       : unpack(type, reinterpret_cast<uint16_t *>(at)[column]);
-            });
+            auto move = [&](int32_t type) {
+                unrolled_for (int r = 0; r < Block::kRows; r++) {
+                    int row = channel + Block::row(r), column = Block::first_column(),
+                        count = row < p.head_size ? p.state_size - column : 0;
+                    char *at = first + row * pool.rows.token + column * (type == AK_F32 ? 4 : 2);
+                    for_each(state, [&](float &s, int which, int step) {
+                        if (which != r || step >= count) return;
+                        if (kStores) write_value(type, at, step, s);
+                        if (!kStores)
+                            s = type == AK_F32 ? reinterpret_cast<float *>(at)[step]
+                                               : unpack(type, reinterpret_cast<uint16_t *>(at)[step]);
+                    });
+                }
+            };
+            pool.rows.type == AK_F32 ? move(AK_F32) : move(pool.rows.type == AK_F16 ? AK_F16 : AK_BF16);
         }
 
         // One loop serves the raw state, as number -1, and the final ones.
@@ -315,16 +319,19 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
         }
 
         template <typename Visit> DEVICE void each_value(float *carry, Visit visit) {
+            Block *own = reinterpret_cast<Block *>(carry) + threadIdx.x * (kWidth / 16);
             unrolled_for (int n = 0; n < kWidth / 16; n++, hold_back_loads())
-                unrolled_for (int i = 0; i < 256 / kLanes; i++)
-                    visit(state[n].values[i], carry[(n * 256 / kLanes + i) * kKeeperThreads + threadIdx.x]);
+                unrolled_for (int i = 0; i < 256 / kLanes; i += 4)
+                    visit(state[n].values + i, *reinterpret_cast<Quad *>(own[n].values + i));
         }
 
         // Back to the run's start, or until nothing is left of earlier stretches.
         DEVICE void gather_carries(int cut) {
 #pragma unroll 1
             for (float log = 0; cut && log > -126; log += carry_at(cut--)[kCarryFloats - 1])
-                each_value(carry_at(cut), [factor = fast_exp2(log)](float &own, float &kept) { own += factor * kept; });
+                each_value(carry_at(cut), [factor = fast_exp2(log)](float *own, Quad kept) {
+                    unrolled_for (int i = 0; i < 4; i++) own[i] += factor * kept.values[i];
+                });
         }
     };
 };

@@ -98,9 +98,9 @@ struct Softmax {
             } else if (aligned) {
                 unrolled_for (int n = 0; n < kBlocks; n++) out[n].store_row(AK_BF16, to + 32 * n, r, count - 16 * n);
             } else {
+                to += Block::first_column() * bytes, count -= Block::first_column();
                 for_each(out, [&](float &x, int which, int step) {
-                    int column = Block::first_column() + step;
-                    if (which == r && column < count) write_value(type, to, column, x);
+                    if (which == r && step < count) write_value(type, to, step, x);
                 });
             }
         }

@@ -10,6 +10,15 @@ namespace ak {
 
 constexpr bool kMfma = kLanes == 64;
 
+// The compiler would keep all that follows from a lane's number in registers through every loop, and spill.
+DEVICE int fresh_lane_id() {
+    int lane = lane_id();
+#ifdef __HIP_DEVICE_COMPILE__
+    asm volatile("" : "+v"(lane));
+#endif
+    return lane & (kLanes - 1);
+}
+
 struct Block {
     static constexpr int kRows = 1, kColumns = 256 / kLanes;
     float values[kColumns];
@@ -17,8 +26,8 @@ struct Block {
     DEVICE float &operator()(int, int c) { return values[c]; }
     DEVICE float operator()(int, int c) const { return values[c]; }
 
-    static DEVICE int row(int) { return lane_id() % 16; }
-    static DEVICE int first_column() { return lane_id() / 16 * (kMfma ? 4 : 1); }
+    static DEVICE int row(int) { return fresh_lane_id() % 16; }
+    static DEVICE int first_column() { return fresh_lane_id() / 16 * (kMfma ? 4 : 1); }
     static DEVICE constexpr int column_step(int c) { return kMfma ? c : 2 * c; }
 
     template <typename Combine> static DEVICE float across_row(float x, Combine combine) {
@@ -102,12 +111,15 @@ template <typename T> struct Tile {
 #define AK_F16_PRODUCT __builtin_amdgcn_wmma_f32_16x16x16_f16_w32
 #define AK_BF16_PRODUCT __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32
 #endif
-        if (!kMfma) hold_back_loads();
-        Sums before = bit_cast<Sums>(sums);
+        Sums x = bit_cast<Sums>(sums);
         if constexpr (kType<T> == AK_F16)
-            sums = bit_cast<Block>(AK_F16_PRODUCT(bit_cast<Halves>(right), bit_cast<Halves>(left), before));
+            x = AK_F16_PRODUCT(bit_cast<Halves>(right), bit_cast<Halves>(left), x);
         else
-            sums = bit_cast<Block>(AK_BF16_PRODUCT(bit_cast<Shorts>(right), bit_cast<Shorts>(left), before));
+            x = AK_BF16_PRODUCT(bit_cast<Shorts>(right), bit_cast<Shorts>(left), x);
+#ifdef __HIP_DEVICE_COMPILE__
+        if (!kMfma) asm volatile("" : "+v"(x)::"memory"); // or all operands are loaded before the first product
+#endif
+        sums = bit_cast<Block>(x);
     }
 };
 

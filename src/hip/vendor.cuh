@@ -12,6 +12,7 @@
 namespace ak {
 
 constexpr int kMostSharedBytes = 64 << 10, kStripsAt64 = kMfma ? 2 : 1, kStripsAt128 = 1;
+constexpr int kWidestGeneral = kMfma ? 128 : 64; // as registers allow
 
 inline bool has_matrix_tile(const ak_device &, int32_t) { return true; }
 
