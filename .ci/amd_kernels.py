@@ -45,8 +45,8 @@ def main() -> None:
             hot[target] += 1
             if MATRIX_INSTRUCTIONS[target] not in bodies[name]:
                 faults.append(f"{target} {name} has no {MATRIX_INSTRUCTIONS[target]}")
-            # Mamba-2's states have up to 128 channels, so the scan for 256 is not counted as hot.
-            if int(facts["vgpr_spill_count"]) and not re.search(r"scanI.*Li256E", name):
+            # Mamba-2's states have up to 128 channels. One of 256 takes half of gfx1100's registers.
+            if int(facts["vgpr_spill_count"]) and not (target == "gfx1100" and re.search(r"scanI.*Li256E", name)):
                 faults.append(f"{target} {name} spills {facts['vgpr_spill_count']} registers")
     print(f"16-bit kernels inspected: {hot}")
     faults += [f"{target} has no kernels" for target, count in hot.items() if not count]

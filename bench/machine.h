@@ -15,6 +15,7 @@ typedef struct machine {
     int (*time)(const ak_context *context, job *j, double budget, double *seconds, int most);
     // What a call costs the host. NULL where the host does the work.
     double (*time_enqueueing)(const ak_context *context, const job *j);
+    // NULL where they are unknown.
     double (*peak_flops)(const ak_context *context, ak_type compute_type);
     double (*peak_read_bytes)(const ak_context *context);
 } machine;
@@ -24,6 +25,7 @@ extern "C" {
 #endif
 machine cpu_machine(int threads);
 machine cuda_machine(int device);
+machine plain_machine(void);
 #ifdef __cplusplus
 }
 #endif

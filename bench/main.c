@@ -28,7 +28,7 @@ static void show_progress(const char *step, const bench_case *s) {
 
 static double limit_for(bench *b, const bench_case *s) {
     ak_type type = s->limited_by;
-    if (b->limits[type] == 0) {
+    if (b->limits[type] == 0 && b->machine.peak_flops) {
         show_progress("measuring the machine's limit for", s);
         b->limits[type] = type ? b->machine.peak_flops(b->context, type) : b->machine.peak_read_bytes(b->context);
     }
@@ -116,14 +116,9 @@ int main(int argc, char **argv) {
     }
     must(ak_context_create(&b.options.context, &b.context));
     ak_backend backend = ak_context_backend(b.context);
-    b.machine = cpu_machine(b.options.context.threads);
+    b.machine = backend == AK_BACKEND_CPU ? cpu_machine(b.options.context.threads) : plain_machine();
 #ifdef HAS_CUDA
     if (backend == AK_BACKEND_CUDA && !b.options.list_cases) b.machine = cuda_machine(b.options.context.device);
-#else
-    if (backend != AK_BACKEND_CPU) {
-        fputs("attnkit-bench: this build cannot time a GPU; use --backend cpu\n", stderr);
-        return EXIT_FAILURE;
-    }
 #endif
     if (b.options.seconds == 0) b.options.seconds = backend == AK_BACKEND_CPU ? 1 : 0.2;
     scenario *custom = &b.options.shape;

@@ -91,14 +91,14 @@ def _flash_attention_3(case: Case) -> Runner | None:
 def _flex(case: Case, device: str) -> Runner | None:
     if not case.sparse:
         return None
-    planes = (case.batch, case.q_heads) if case.block_size else (None, None)
+    batch, heads = (case.batch, case.q_heads) if case.block_size else (None, None)
     if case.block_size and not (case.causal or case.window):  # whole blocks need no function
         blocks = case.blocks.to(device)
         counts, indices = blocks.sum(-1).int(), blocks.int().argsort(dim=-1, descending=True, stable=True).int()
         lengths = (case.q_length, case.kv_length)
         mask = BlockMask.from_kv_blocks(0 * counts, indices, counts, indices, case.block_size, seq_lengths=lengths)
     else:
-        mask = create_block_mask(case.visibility(device), *planes, case.q_length, case.kv_length, device=device)
+        mask = create_block_mask(case.visibility(device), batch, heads, case.q_length, case.kv_length, device=device)
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     grouped = case.q_heads != case.kv_heads
     return lambda x: compiled(

@@ -25,10 +25,11 @@ static void print_json_case(const bench_case *s, const result *r) {
     s->print_json(s->scenario);
     if (r) printf(", \"kernel\": \"%s\", \"correct\": %s", r->kernel, json_flag(r->error <= 1));
     if (r && r->runs)
-        printf(", \"runs\": %d, \"median_ms\": %.6g, \"best_ms\": %.6g, \"%s\": %.6g, \"share_of_limit\": %.4f"
+        printf(", \"runs\": %d, \"median_ms\": %.6g, \"best_ms\": %.6g, \"%s\": %.6g"
                ", \"workspace_bytes\": %.0f",
                r->runs, r->median_seconds * 1e3, r->best_seconds * 1e3, !s->limited_by ? "gb_per_s" : "tflop_per_s",
-               rate(s, r) / (!s->limited_by ? 1e9 : 1e12), rate(s, r) / r->limit, (double)r->workspace_bytes);
+               rate(s, r) / (!s->limited_by ? 1e9 : 1e12), (double)r->workspace_bytes);
+    if (r && r->limit > 0) printf(", \"share_of_limit\": %.4f", rate(s, r) / r->limit);
     if (r && r->host_seconds > 0) printf(", \"host_us\": %.3g", r->host_seconds * 1e6);
     putchar('}');
 }
@@ -39,11 +40,11 @@ static void print_table_case(const bench_case *s, const result *r) {
                "of limit");
     printf("%-23s %-41s", s->name, s->shape);
     if (r && r->runs)
-        printf(" %-29s %10.4f %10.4f %8.4g %-7s %7.0f%%", r->kernel, r->median_seconds * 1e3, r->best_seconds * 1e3,
-               rate(s, r) / (!s->limited_by ? 1e9 : 1e12), !s->limited_by ? "GB/s" : "TFLOP/s",
-               100 * rate(s, r) / r->limit);
+        printf(" %-29s %10.4f %10.4f %8.4g %-7s", r->kernel, r->median_seconds * 1e3, r->best_seconds * 1e3,
+               rate(s, r) / (!s->limited_by ? 1e9 : 1e12), !s->limited_by ? "GB/s" : "TFLOP/s");
     else if (r)
         printf(" %-29s WRONG: %.3g times the allowed error", r->kernel, r->error);
+    if (r && r->limit > 0) printf(" %7.0f%%", 100 * rate(s, r) / r->limit);
     if (r && r->host_seconds > 0) printf("  %.1f us on the host", r->host_seconds * 1e6);
     putchar('\n');
 }

@@ -38,6 +38,8 @@ DEVICE int lane_min(int x) { return __reduce_min_sync(kAllLanes, x); }
 
 // For compilers that would lift later loads until the registers overflow.
 DEVICE void hold_back_loads() {}
+// Likewise: what follows from the result is not worked out ahead of a loop.
+DEVICE float fresh(float x) { return x; }
 
 // ---- Kernels that overlap ----
 

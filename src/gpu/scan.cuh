@@ -287,7 +287,7 @@ template <typename T, int kWidth, int kSpan, bool kPipelined> struct Scan {
                     char *at = first + row * pool.rows.token + column * (type == AK_F32 ? 4 : 2);
                     for_each(state, [&](float &s, int which, int step) {
                         if (which != r || step >= count) return;
-                        if (kStores) write_value(type, at, step, s);
+                        if (kStores) write_value(type, at, step, fresh(s));
                         if (!kStores)
                             s = type == AK_F32 ? reinterpret_cast<float *>(at)[step]
                                                : unpack(type, reinterpret_cast<uint16_t *>(at)[step]);

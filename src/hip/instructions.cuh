@@ -25,6 +25,13 @@ DEVICE void sync_lanes() {
 
 DEVICE void hold_back_loads() { __builtin_amdgcn_sched_barrier(0); }
 
+template <typename T> DEVICE T fresh(T x) {
+#ifdef __HIP_DEVICE_COMPILE__
+    asm volatile("" : "+v"(x));
+#endif
+    return x;
+}
+
 // ---- Kernels never overlap, and copies pass through registers ----
 
 DEVICE void let_next_kernel_start() {}

@@ -11,13 +11,7 @@ namespace ak {
 constexpr bool kMfma = kLanes == 64;
 
 // The compiler would keep all that follows from a lane's number in registers through every loop, and spill.
-DEVICE int fresh_lane_id() {
-    int lane = lane_id();
-#ifdef __HIP_DEVICE_COMPILE__
-    asm volatile("" : "+v"(lane));
-#endif
-    return lane & (kLanes - 1);
-}
+DEVICE int fresh_lane_id() { return fresh(lane_id()) & (kLanes - 1); }
 
 struct Block {
     static constexpr int kRows = 1, kColumns = 256 / kLanes;

@@ -38,7 +38,8 @@ class Ring:
     def __init__(self, comm: Any = None, *, gpu_aware: bool = False) -> None:
         if comm is not None and not hasattr(comm, "py2f"):
             raise Error(f"comm is a {type(comm).__name__}; expected an mpi4py communicator")
-        self.rank, self.size = (0, 1) if comm is None else (comm.Get_rank(), comm.Get_size())
+        self.rank: int = 0 if comm is None else comm.Get_rank()
+        self.size: int = 1 if comm is None else comm.Get_size()
         self._comm = comm
         self._gpu_aware = flag("gpu_aware", gpu_aware)
         self._transports: dict[str, ctypes.c_void_p] = {}
