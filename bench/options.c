@@ -130,8 +130,8 @@ static void apply(options *o, int letter, const char *flag) {
     case 'W': s->features |= CAUSAL | LEFT, s->window_left = whole_number(flag, 1) - 1; break;
     case 'L': s->splash_window = whole_number(flag, 1); break;
     case 'O':
-        s->q_block = s->kv_block = 128;
-        if ((s->block_percent = whole_number(flag, 0)) > 100) refuse(flag, "0 to 100");
+        s->q_block = s->kv_block = 128, s->block_percent = whole_number(flag, 0);
+        if (s->block_percent > 100) refuse(flag, "0 to 100");
         break;
     case 'X': s->softcap = (float)positive_number(flag); break;
     case 'C': s->features |= CAUSAL; break;

@@ -36,7 +36,7 @@ static __attribute__((noinline)) void multiply_panel(product m) { multiply(m, PA
 AK_INLINE vec flushed(vec x) { return vec_select((x < 1e-30f) & (x > -1e-30f), vec_splat(0), x); }
 
 static void read_span(span *s, const ak_ssd *p, int32_t group, panel_row *columns) {
-    enum { KEYS = (int)SPAN < PANEL_WIDTH ? SPAN : PANEL_WIDTH };
+    enum { KEYS = SPAN / PANEL_WIDTH ? PANEL_WIDTH : SPAN };
     for (int t = 0; t < s->count; t++) {
         read_row(p->B.type, s->B + t * s->stride, ak_row(&p->B, 0, s->first + t, group), p->state_size);
         read_row(p->C.type, s->C + t * s->stride, ak_row(&p->C, 0, s->first + t, group), p->state_size);

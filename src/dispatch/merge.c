@@ -23,7 +23,7 @@ static ak_status make_merge(const ak_merge_args *args, ak_operands *operands, pa
                     last_extent(out),
                     ak_rows_of(out, leading),
                     .lse = ak_rows_of(&args->lse, leading)};
-    for (unsigned char n = 0; n < p->count; n++) {
+    for (int n = 0; n < ak_min(p->count, AK_MAX_PARTS); n++) {
         snprintf(names[n].out, sizeof names->out, "outs[%d]", n);
         snprintf(names[n].lse, sizeof names->lse, "lses[%d]", n);
         AK_TRY(ak_check_tensor(operands, names[n].out, &args->outs[n], AK_FLOATS, rows, AK_REQUIRED | AK_DENSE_ROWS));

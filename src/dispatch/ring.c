@@ -109,8 +109,8 @@ static ak_status tile(const char *name, ak_shard_map *shards, int32_t ranks, boo
         for (int n = 0; n < AK_MAX_SPANS; n++)
             if (spans[n].length) sorted[count++] = spans[n];
         if (count == before && tokens) sorted[count++] = spans[0] = (ak_span){(int32_t)total, tokens};
-        AK_REQUIRE((total += tokens) <= INT32_MAX,
-                   "the shards have %" PRId64 " tokens or more; expected fewer than 2^31", total);
+        total += tokens;
+        AK_REQUIRE(total <= INT32_MAX, "the shards have %" PRId64 " tokens or more; expected fewer than 2^31", total);
     }
     qsort(sorted, count, sizeof *sorted, by_start);
     *length = 0;

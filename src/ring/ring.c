@@ -43,7 +43,7 @@ static ak_packing content_of(const ak_attention *p, int n) {
                             .packed = rows};
     }
     return (ak_packing){p->batch, .heads = !!table->data, .row_bytes = n == VALID ? 1 : 4,
-                        .packed = {(char *)table->data, table->outer, table->inner}};
+                        .packed = {(char *)table->data, table->outer, table->inner, .head = 0}};
 }
 
 // Returns the parcel's size.
@@ -161,9 +161,9 @@ static void exchange(run *r, const char *send, int64_t send_bytes, char *receive
                      int32_t owner) {
     const ak_transport *t = &r->ring->transport;
     bool talks = send_bytes || receive_bytes;
-    if (talks &&
-        (r->trouble = t->start(t->user, send, (uint64_t)send_bytes, receive, (uint64_t)receive_bytes, r->call.stream)))
-        return;
+    if (talks)
+        r->trouble = t->start(t->user, send, (uint64_t)send_bytes, receive, (uint64_t)receive_bytes, r->call.stream);
+    if (talks && r->trouble) return;
     r->call.progress = talks && t->progress ? progress : NULL;
     if (owner >= 0) add_shard(r, owner);
     r->call.progress = NULL;
@@ -210,6 +210,7 @@ ak_status ak_run_ring(const ak_ring *ring, const ak_call *call, bool *fatal) {
     r.call.ring = &r, r.part = result_at(&r, 0), r.running = result_at(&r, 1 + own);
     if (p->queries.tokens) r.status = begin(&r, !own);
     (ring->shared_queries ? pass_results : pass_keys)(&r);
-    if ((*fatal = r.trouble)) return AK_FAIL(call->error, AK_DEVICE_FAILURE, "the transport failed: %.250s", r.trouble);
+    *fatal = r.trouble;
+    if (*fatal) return AK_FAIL(call->error, AK_DEVICE_FAILURE, "the transport failed: %.250s", r.trouble);
     return r.status || !p->queries.tokens ? r.status : merge(&r, p, 1, &r.running, (result){p->out, p->lse}, true);
 }

@@ -80,7 +80,7 @@ static const ak_layout_args *make_layout(arena *a, const scenario *s, rng *r) {
     bool listed = s->features & LISTED;
     ak_tensor *given = listed ? &layout->indices : &layout->blocks;
     *given = arena_tensor(a, listed ? AK_I32 : AK_BOOL, SHAPE(batch, heads, rows, columns));
-    if (listed) layout->counts = arena_tensor(a, AK_I32, SHAPE(batch, heads, rows));
+    int32_t *counts = listed ? (layout->counts = arena_tensor(a, AK_I32, SHAPE(batch, heads, rows))).data : NULL;
     for (int n = 0; n < batch * heads * rows; n++) {
         char *row = address_of(given, n / rows / heads, n / rows % heads, n % rows, 0);
         int32_t *list = (int32_t *)row, count = 0;
@@ -92,7 +92,7 @@ static const ak_layout_args *make_layout(arena *a, const scenario *s, rng *r) {
             list[count++] = list[other];
             list[other] = column;
         }
-        if (listed) ((int32_t *)layout->counts.data)[n] = count;
+        if (counts) counts[n] = count;
     }
     return layout;
 }

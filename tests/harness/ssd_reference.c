@@ -52,8 +52,8 @@ static void compare_state(head_run *h, const ak_tensor *pool, int slot) {
 
 static void take_token(head_run *h, int b, int token) {
     const ak_ssd_args *a = h->a;
-    double x[AK_MAX_SSD_SIZE], z[AK_MAX_SSD_SIZE], B[AK_MAX_SSD_SIZE], C[AK_MAX_SSD_SIZE], y[AK_MAX_SSD_SIZE], d,
-        noise = 0, input = 0;
+    double x[AK_MAX_SSD_SIZE], z[AK_MAX_SSD_SIZE], B[AK_MAX_SSD_SIZE], C[AK_MAX_SSD_SIZE], y[AK_MAX_SSD_SIZE] = {0}, d,
+                                                                                           noise = 0, input = 0;
     int group = h->head / (int)(a->A.shape[0] / a->B.shape[a->B.rank - 2]);
     decode_row((ak_type)a->x.type, row_of(&a->x, b, token, h->head), h->channels, x);
     decode_row((ak_type)a->B.type, row_of(&a->B, b, token, group), h->size, B);
