@@ -36,7 +36,8 @@ include(cmake/cuda.cmake)
 include(cmake/hip.cmake)
 include(cmake/transports.cmake)
 
-set(ATTNKIT_GPU_SOURCES attention.cu cache.cu decode.cu forward.cu merge.cu module.cu packing.cu scan.cu stage.cu step.cu tile_map.cu)
+set(ATTNKIT_GPU_SOURCES
+  attention.cu backward.cu cache.cu decode.cu forward.cu merge.cu module.cu packing.cu scan.cu stage.cu step.cu tile_map.cu)
 list(TRANSFORM ATTNKIT_GPU_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/gpu/)
 
 enable_testing()

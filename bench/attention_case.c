@@ -1,5 +1,6 @@
 #include "case.h"
 
+#include "harness/gradients.h"
 #include "harness/sparse.h"
 
 #include <math.h>
@@ -7,7 +8,7 @@
 
 enum { CHECKED_ROWS = 64 };
 
-static bool is_decode(const scenario *s) { return s->q_length <= 8; }
+static bool is_decode(const scenario *s) { return s->q_length <= 8 && !s->backward; }
 
 // The keys that a query sees, or 0.
 static int window_of(const scenario *s) { return s->features & LEFT ? s->window_left + 1 : s->splash_window; }
@@ -37,7 +38,7 @@ static double count_flops(const scenario *s) {
     double pairs = 0;
     for (int b = 0; b < s->batch; b++)
         for (int i = 0; i < q_length_of(s, b); i++) pairs += visible_keys(s, b, i, i);
-    return 2 * pairs * share_of_blocks(s) * s->q_heads * (s->head_size + s->value_size);
+    return (s->backward ? 5 : 2) * pairs * share_of_blocks(s) * s->q_heads * (s->head_size + s->value_size);
 }
 
 static double count_bytes(const scenario *s) {
@@ -69,6 +70,7 @@ static void print_json(const void *given) {
            window_of(s), s->softcap);
     printf(", \"splash\": %s, \"document\": %d, \"block_size\": %d, \"block_percent\": %d", json_flag(s->splash_window),
            s->document, s->q_block, s->block_percent);
+    printf(", \"dropout\": %g, \"backward\": %s", s->dropout, json_flag(s->backward));
     print_json_lengths("q_lengths", s->q_lengths, s->batch);
     print_json_lengths("kv_lengths", s->kv_lengths, s->batch);
     for (int i = 0; i < NAMED_FEATURES; i++)
@@ -84,7 +86,11 @@ static double sampled_error(const ak_attention_args *args) {
         int last_sequence = sequence_count(args) - 1, last_head = q_head_count(args) - 1;
         sequence s = sequence_at(args, n < 2 ? n * last_sequence : random_int(&r, 0, last_sequence));
         int i = n < 2 ? n * (s.q_rows - 1) : random_int(&r, 0, s.q_rows - 1);
-        worst = fmax(worst, row_error(args, s, i, n < 2 ? n * last_head : random_int(&r, 0, last_head)));
+        int head = n < 2 ? n * last_head : random_int(&r, 0, last_head);
+        worst = fmax(worst, row_error(args, s, i, head));
+        if (!args->gradients) continue;
+        worst = fmax(worst, query_gradient_error(args, s, i, head));
+        worst = fmax(worst, key_gradient_error(args, s, random_int(&r, 0, s.kv_rows - 1), kv_head_of(args, head)));
     }
     return worst;
 }
@@ -92,7 +98,7 @@ static double sampled_error(const ak_attention_args *args) {
 static void run_attention(const ak_context *context, const job *j, void *stream) {
     ak_attention_args args = *(const ak_attention_args *)j->args;
     args.stream = stream;
-    must(ak_flash_attention(context, &args));
+    must((args.gradients ? ak_attention_backward : ak_flash_attention)(context, &args));
 }
 
 static job prepare(const void *given, arena *memory, result *r) {
@@ -101,7 +107,7 @@ static job prepare(const void *given, arena *memory, result *r) {
     ak_attention_args args = make_call(memory, s, 1), *twin = arena_struct(memory, sizeof *twin);
     *twin = on_device(memory, args);
     must(ak_attention_query(memory->context, twin, &r->workspace_bytes, &r->kernel));
-    must(arena_attention(memory, &args));
+    must(s.backward ? arena_both_passes(memory, &args) : arena_attention(memory, &args));
     r->error = sampled_error(&args);
     return (job){run_attention, twin, {is_decode(&s) ? &twin->k : NULL, is_decode(&s) ? &twin->v : NULL}};
 }

@@ -49,6 +49,8 @@ class Case:
     invariant: bool
     v_in_k: bool
     memory_bound: bool
+    dropout: float
+    backward: bool
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> "Case":
@@ -58,6 +60,7 @@ class Case:
     def comparable(self) -> bool:
         """Whether the peers are given this case. attnkit-bench times the others, beside their plain twins."""
         special = self.page_size or self.softcap or self.causal_bias or self.alibi or self.invariant or self.v_in_k
+        special = special or self.dropout or (self.backward and (self.sparse or self.packed))
         return not special and self.cache_type == self.type and (self.packed or not self.kv_lengths)
 
     @property

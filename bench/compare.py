@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+import backward
 import chart
 import ssd
 from cases import Case, Inputs, is_correct, list_cases, random_inputs
@@ -40,16 +41,20 @@ def cpu_timer(run: Callable[[], Any]) -> Timer:
     return once
 
 
-def gpu_timer(run: Callable[[], Any], sweep: torch.Tensor) -> Timer:
+def as_graph(run: Callable[[], Any]) -> Callable[[], Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
+    return graph.replay
+
+
+def gpu_timer(run: Callable[[], Any], sweep: torch.Tensor) -> Timer:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def once() -> float:
         sweep.sum()  # a read evicts L2 without leaving dirty lines for the timed call to write back
         start.record()
-        graph.replay()
+        run()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
@@ -76,6 +81,8 @@ def attention_contenders(row: dict[str, Any], device: str) -> ssd.Contenders:
     if not case.comparable:
         return {}
     inputs = random_inputs(case, device)
+    if case.backward:
+        return backward.contenders(case, inputs, checked_runners(case, inputs, device))
     copies = min(math.ceil(ROTATED_BYTES / row["bytes"]), 256) if case.memory_bound and device == "cpu" else 1
     others = [Inputs(inputs.q, inputs.k.clone(), inputs.v.clone(), inputs.starts) for _ in range(copies - 1)]
     rotation = itertools.cycle([inputs, *others])
@@ -91,7 +98,9 @@ def measure(case: dict[str, Any], contenders: ssd.Contenders, device: str, round
         timers = {name: cpu_timer(run) for name, run in contenders.items()}
     else:
         sweep = torch.ones(EVICTED_BYTES // 4, device=device)
-        timers = {name: gpu_timer(run, sweep) for name, run in contenders.items()}
+        timers = {
+            name: gpu_timer(run if case.get("backward") else as_graph(run), sweep) for name, run in contenders.items()
+        }
 
     times: dict[str, list[float]] = {name: [] for name in timers}
     orders = itertools.cycle(itertools.permutations(timers))  # a call inherits its clock from the one before

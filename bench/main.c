@@ -64,6 +64,7 @@ static void check_shape(const bench *b, scenario s) {
     static float nothing;
     ak_attention_args args = {
         .struct_size = sizeof args,
+        .dropout = s.dropout,
         .q = ak_dense_tensor(&nothing, s.type, SHAPE(s.batch, s.q_length, s.q_heads, s.head_size)),
         .k = ak_dense_tensor(&nothing, s.k_type, SHAPE(s.batch, s.kv_length, s.kv_heads, s.head_size)),
         .v = ak_dense_tensor(&nothing, s.v_type, SHAPE(s.batch, s.kv_length, s.kv_heads, s.value_size)),
@@ -75,9 +76,10 @@ static void check_shape(const bench *b, scenario s) {
     double pages = s.page_size ? ceil((double)s.kv_length / s.page_size) * s.page_size / s.kv_length +
                                      1.0 * s.page_size / s.kv_length
                                : 1;
-    double bytes = s.batch * ((double)(args.q.stride[0] + args.out.stride[0]) +
-                              pages * (double)(args.k.stride[0] + args.v.stride[0])) +
-                   (s.features & CAUSAL_BIAS ? 2.0 * s.q_length * s.kv_length : 0);
+    double bytes =
+        (s.backward ? 2.0 : 1) * s.batch *
+            ((double)(args.q.stride[0] + args.out.stride[0]) + pages * (double)(args.k.stride[0] + args.v.stride[0])) +
+        (s.features & CAUSAL_BIAS ? 2.0 * s.q_length * s.kv_length : 0);
     double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     if (bytes > installed) {
         fprintf(stderr, "attnkit-bench: this shape needs %.1f GB of host memory, and there are %.1f\n", bytes / 1e9,

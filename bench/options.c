@@ -36,6 +36,8 @@ static const char help[] =
     "  --splash-window N the same as a splash mask\n"
     "  --blocks PERCENT  a layout of so many 128 x 128 blocks, and the diagonal\n"
     "  --softcap X\n"
+    "  --dropout P\n"
+    "  --backward        time the backward pass\n"
     "  --causal  --causal-bias  --alibi  --head-major  --batch-invariant\n";
 
 static _Noreturn void refuse(const char *flag, const char *expected) {
@@ -96,6 +98,8 @@ static const struct option flags[] = {
     {"splash-window", 1, NULL, 'L'},
     {"blocks", 1, NULL, 'O'},
     {"softcap", 1, NULL, 'X'},
+    {"dropout", 1, NULL, 'R'},
+    {"backward", 0, NULL, 'F'},
     {"causal", 0, NULL, 'C'},
     {"causal-bias", 0, NULL, 'Z'},
     {"alibi", 0, NULL, 'A'},
@@ -134,6 +138,8 @@ static void apply(options *o, int letter, const char *flag) {
         if (s->block_percent > 100) refuse(flag, "0 to 100");
         break;
     case 'X': s->softcap = (float)positive_number(flag); break;
+    case 'R': s->dropout = (float)positive_number(flag); break;
+    case 'F': s->backward = true; break;
     case 'C': s->features |= CAUSAL; break;
     case 'Z': s->features |= CAUSAL_BIAS; break;
     case 'A': s->features |= ALIBI; break;

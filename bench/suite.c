@@ -41,6 +41,8 @@ static const scenario cpu_suite[] = {
     CASE("prefill-2k-paged", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, .page_size = 16),
     CASE("llama-causal", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, LLAMA(AK_F16)),
     CASE("llama-bias", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL_BIAS, LLAMA(AK_F16)),
+    CASE("dropout-2k", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, .dropout = 0.1f),
+    CASE("backward-2k", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, .backward = true),
     {0},
 };
 
@@ -87,6 +89,11 @@ static const scenario gpu_suite[] = {
     CASE("llama-bias", AK_F32, 1, 4096, 4096, 32, 8, 128, CAUSAL_BIAS, LLAMA(AK_F16)),
     CASE("llama-bias-q8_0", AK_F32, 1, 4096, 4096, 32, 8, 128, CAUSAL_BIAS, LLAMA(AK_Q8_0)),
     CASE("llama-decode", AK_F32, 1, 1, 32768, 32, 8, 128, CAUSAL_BIAS, LLAMA(AK_F16)),
+    CASE("dropout-4k", AK_BF16, 1, 4096, 4096, 32, 8, 128, CAUSAL, .dropout = 0.1f),
+    CASE("backward-4k", AK_BF16, 4, 4096, 4096, 32, 8, 128, CAUSAL, .backward = true),
+    CASE("backward-8k-full", AK_BF16, 2, 8192, 8192, 16, 16, 128, 0, .backward = true),
+    CASE("backward-d64", AK_BF16, 4, 4096, 4096, 32, 32, 64, 0, .backward = true),
+    CASE("backward-d256", AK_BF16, 1, 4096, 4096, 16, 8, 256, CAUSAL, .backward = true),
     {0},
 };
 

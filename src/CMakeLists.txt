@@ -2,12 +2,13 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 
 add_library(attnkit SHARED
   dispatch/abi.c dispatch/attention.c dispatch/attention_args.c dispatch/cache.c dispatch/context.c
-  dispatch/indices.c dispatch/memory.c dispatch/merge.c dispatch/module.c dispatch/packing.c dispatch/ring.c dispatch/sparse_args.c
+  dispatch/gradient_args.c dispatch/indices.c dispatch/memory.c dispatch/merge.c dispatch/module.c dispatch/packing.c
+  dispatch/ring.c dispatch/sparse_args.c
   dispatch/splash.c dispatch/ssd.c dispatch/ssd_args.c dispatch/status.c dispatch/tensor.c dispatch/workspace.c
-  mask/algebra.c mask/compile.c ring/ring.c ring/shard.c
-  cpu/attention.c cpu/backend.c cpu/cache.c cpu/merge.c cpu/packing.c cpu/ssd.c cpu/threads.c)
+  mask/algebra.c mask/compile.c ring/backward.c ring/forward.c ring/relay.c ring/shard.c
+  cpu/attention.c cpu/backend.c cpu/backward.c cpu/cache.c cpu/merge.c cpu/packing.c cpu/ssd.c cpu/threads.c)
 add_library(attnkit::attnkit ALIAS attnkit)
-attnkit_add_isa_sources(attnkit cpu/decode.c cpu/isa.c cpu/prefill.c cpu/scan.c cpu/step.c)
+attnkit_add_isa_sources(attnkit cpu/decode.c cpu/gradients.c cpu/isa.c cpu/prefill.c cpu/scan.c cpu/step.c)
 target_include_directories(attnkit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
 target_link_libraries(attnkit PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 set_target_properties(attnkit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

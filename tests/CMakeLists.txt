@@ -30,7 +30,7 @@ function(add_gpu_tests name)
   endif()
 endfunction()
 
-foreach(name cases random known_answers decode ssd)
+foreach(name cases random known_answers decode ssd training)
   add_test_program(${name})
   foreach(isa IN LISTS ATTNKIT_ISAS)
     add_test_on(${name} ${isa} cpu ATTNKIT_BACKEND=cpu ATTNKIT_CPU_ISA=${isa})

@@ -1,5 +1,7 @@
 #include "fixture.h"
 
+#include "harness/gradients.h"
+
 enum { EXIT_SKIPPED = 77 };
 
 ak_context *context, *checked_context;
@@ -53,8 +55,9 @@ void attend(const ak_attention_args *args) {
 void check_scenario(scenario s, uint64_t seed) {
     memory.guard_front = seed % 3 == 0;
     ak_attention_args args = make_call(&memory, s, seed);
-    attend(&args);
-    double error = worst_error(&memory, &args);
+    must(s.backward ? arena_both_passes(&memory, &args) : arena_attention(&memory, &args));
+    double error = s.backward ? worst_gradient_error(&memory, &args) : 0;
+    error = fmax(error, worst_error(&memory, &args));
     s = with_defaults(s);
     if (!(error <= 1))
         fail_msg("%s, seed %d, on %s: %g times the allowed error (%s/%s/%s B%d S%d/%d H%d/%d D%d/%d, pages of %d, "

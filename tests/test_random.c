@@ -38,11 +38,21 @@ static scenario random_scenario(rng *r) {
     }
     s.features |= random_chance(r, 10) ? SPLASH : 0;
     choose_types(r, &s);
+    if (random_chance(r, 10)) s.dropout = (float)random_int(r, 1, 9) / 10;
     return s;
 }
 
 static void random_calls_match_float64(void **state) {
     for (int seed = 0; seed < rounds; seed++) check_scenario(random_scenario(&(rng){(uint64_t)seed}), (uint64_t)seed);
+}
+
+static void random_gradients_match_float64(void **state) {
+    for (int seed = 1000; seed < 1000 + rounds / 3; seed++) {
+        scenario s = random_scenario(&(rng){(uint64_t)seed});
+        s.backward = true, s.page_size = 0, s.batch = (s.batch + 1) / 2;
+        s.k_type = s.k_type > AK_BF16 ? AK_NONE : s.k_type, s.v_type = s.v_type > AK_BF16 ? AK_NONE : s.v_type;
+        check_scenario(s, (uint64_t)seed);
+    }
 }
 
 // The comparison is only worth something if it notices small faults.
@@ -59,6 +69,7 @@ static void the_reference_notices_a_missing_key(void **state) {
 int main(int argc, char **argv) {
     if (is_emulated()) rounds = 150;
     if (argc > 1) rounds = (int)strtol(argv[1], NULL, 10);
-    const struct CMUnitTest tests[] = {TEST(random_calls_match_float64), TEST(the_reference_notices_a_missing_key)};
+    const struct CMUnitTest tests[] = {TEST(random_calls_match_float64), TEST(random_gradients_match_float64),
+                                       TEST(the_reference_notices_a_missing_key)};
     return RUN_TESTS(tests);
 }

@@ -1,4 +1,5 @@
 // Ring attention over real MPI processes, against float64 on the whole sequence. The argument is the ring's size.
+#include "harness/gradients.h"
 #include "ramp.h"
 #include "transport.h"
 
@@ -25,22 +26,27 @@ static int32_t cut(enum cutting how, int length, ak_span *spans) {
     return spans->length;
 }
 
-// Copies along `axis`, where that is not broadcast. It shares no code with ak_shard.
-static ak_tensor shard_of(const ak_tensor *whole, int axis, int length, const ak_span *spans, int tokens) {
-    if (!whole->data || whole->shape[axis] != length) return *whole;
-    ak_tensor shard = *whole;
-    shard.shape[axis] = tokens;
-    shard = arena_tensor(&memory, (ak_type)shard.type, shard.rank, shard.shape);
+// Copies along `axis` into the shard, or `back` from it. It shares no code with ak_shard.
+static void copy_spans(const ak_tensor *whole, const ak_tensor *shard, int axis, const ak_span *spans, bool back) {
     int64_t inner = whole->rank > 2 ? whole->shape[3 - axis] : 1, last = whole->rank > 3 ? whole->shape[3] : 1;
     int64_t unit = whole->type >= AK_Q8_0 && whole->type <= AK_Q4_0 ? 32 : 1;
     for (int n = 0, row = 0; n < AK_MAX_SPANS; n++)
         for (int token = spans[n].start; token < spans[n].start + spans[n].length; token++, row++)
             for (int64_t i = 0; i < whole->shape[0] * inner * (last / unit); i++) {
                 int64_t c = i % (last / unit), h = i / (last / unit) % inner, b = i / (last / unit) / inner;
-                memcpy(axis == 1 ? address_of(&shard, b, row, h, c) : address_of(&shard, b, h, row, c),
-                       axis == 1 ? address_of(whole, b, token, h, c) : address_of(whole, b, h, token, c),
-                       (size_t)bytes_of((ak_type)whole->type, unit));
+                char *own = axis == 1 ? address_of(shard, b, row, h, c) : address_of(shard, b, h, row, c),
+                     *all = axis == 1 ? address_of(whole, b, token, h, c) : address_of(whole, b, h, token, c);
+                memcpy(back ? all : own, back ? own : all, (size_t)bytes_of((ak_type)whole->type, unit));
             }
+}
+
+// A tensor that is broadcast along `axis` stays whole.
+static ak_tensor shard_of(const ak_tensor *whole, int axis, int length, const ak_span *spans, int tokens) {
+    if (!whole->data || whole->shape[axis] != length) return *whole;
+    ak_tensor shard = *whole;
+    shard.shape[axis] = tokens;
+    shard = arena_tensor(&memory, (ak_type)shard.type, shard.rank, shard.shape);
+    copy_spans(whole, &shard, axis, spans, false);
     return shard;
 }
 
@@ -56,12 +62,20 @@ static ak_attention_args own_part(ak_attention_args a, enum cutting how) {
         *by_query[i] = shard_of(by_query[i], i < 7 ? 1 : 2, q_length, ring->q_spans, rows);
     for (size_t i = 0; i < COUNT(by_key); i++) *by_key[i] = shard_of(by_key[i], 1, kv_length, ring->kv_spans, keys);
     a.ring = ring;
+    if (!a.gradients) return a;
+    ak_gradient_args *g = memcpy(arena_gradients(&memory), a.gradients, sizeof *g);
+    ak_tensor *of_queries[] = {&g->dout, &g->dlse, &g->dq, &g->dbias};
+    for (size_t i = 0; i < COUNT(of_queries); i++)
+        *of_queries[i] = shard_of(of_queries[i], i < 3 ? 1 : 2, q_length, ring->q_spans, rows);
+    g->dk = shard_of(&g->dk, 1, kv_length, ring->kv_spans, keys);
+    g->dv = shard_of(&g->dv, 1, kv_length, ring->kv_spans, keys);
+    a.gradients = g;
     return a;
 }
 
 static ak_status call(const ak_attention_args *a) {
     ak_attention_args twin = on_device(&memory, *a);
-    return ON_DEVICE(&memory, ak_ring_attention(context, &twin));
+    return ON_DEVICE(&memory, (a->gradients ? ak_attention_backward : ak_ring_attention)(context, &twin));
 }
 
 // Puts this rank's results in their places, and returns their worst error.
@@ -84,26 +98,58 @@ static double run_part(const ak_attention_args *whole, enum cutting how) {
     return worst;
 }
 
-static void random_rings_match_float64(void **state) {
+// Gives every rank all ranks' rows, which start as all ones.
+static void gather_rows(const ak_tensor *whole, const ak_tensor *own, const ak_span *spans) {
+    const buffer *b = buffer_of(&memory, whole->data);
+    copy_spans(whole, own, 1, spans, true);
+    MPI_Allreduce(MPI_IN_PLACE, b->host, (int)b->bytes, MPI_BYTE, MPI_BAND, MPI_COMM_WORLD);
+}
+
+static void add_shares(const ak_tensor *whole, const ak_tensor *own, const ak_span *spans) {
+    if (!whole->data) return;
+    const buffer *b = buffer_of(&memory, whole->data);
+    if (own->data != whole->data) memset(b->host, 0, (size_t)b->bytes), copy_spans(whole, own, 2, spans, true);
+    MPI_Allreduce(MPI_IN_PLACE, b->host, (int)b->bytes / 4, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+}
+
+// One rank checks the gradients of all.
+static double run_backward(const ak_attention_args *whole, enum cutting how) {
+    ak_attention_args forward = *whole;
+    forward.gradients = NULL;
+    attend(&forward);
+    ak_attention_args own = own_part(*whole, how);
+    if (call(&own) != AK_OK) fail_msg("%s", ak_last_error());
+    const ak_gradient_args *all = whole->gradients, *part = own.gradients;
+    gather_rows(&all->dq, &part->dq, own.ring->q_spans);
+    gather_rows(&all->dk, &part->dk, own.ring->kv_spans);
+    gather_rows(&all->dv, &part->dv, own.ring->kv_spans);
+    add_shares(&all->dsinks, &part->dsinks, NULL);
+    add_shares(&all->dbias, &part->dbias, own.ring->q_spans);
+    return transport->rank ? 0 : worst_gradient_error(&memory, whole);
+}
+
+static scenario random_ring(rng *r, enum cutting how) {
     const unsigned foreign = PACKED | WORKSPACE | SPLASH;
-    for (uint64_t seed = 0; seed < 80; seed++) {
-        rng *r = &(rng){seed};
-        enum cutting how = (enum cutting)(seed % 4);
-        scenario s = {"",
-                      random_int(r, 1, 2),
-                      random_int(r, 2, how == SHARED ? 4 : PICK(r, 9, 300)),
-                      random_int(r, 2, 400),
-                      4,
-                      PICK(r, 1, 2, 4),
-                      .head_size = PICK(r, 32, 64)};
-        for (int bit = 0; bit < FEATURE_COUNT; bit++)
-            s.features |= (unsigned)random_chance(r, 1 << bit & (CAUSAL | LSE) ? 60 : 13) << bit & ~foreign;
-        s.type = (ak_type)random_int(r, AK_F32, AK_BF16), s.k_type = (ak_type)PICK(r, 0, 0, 0, AK_Q8_0);
-        if (s.features & LEFT) s.window_left = random_int(r, 0, 99);
-        s.chunk = PICK(r, 0, 0, 0, 70), s.causal_block = PICK(r, 0, 0, 0, 30), s.q_offset = PICK(r, 0, 0, -9),
-        s.softcap = (float)PICK(r, 0, 0, 5);
+    scenario s = {"", random_int(r, 1, 2), .q_heads = 4};
+    s.q_length = random_int(r, 2, how == SHARED ? 4 : PICK(r, 9, 300)), s.kv_length = random_int(r, 2, 400);
+    s.kv_heads = PICK(r, 1, 2, 4), s.head_size = PICK(r, 32, 64);
+    for (int bit = 0; bit < FEATURE_COUNT; bit++)
+        s.features |= (unsigned)random_chance(r, 1 << bit & (CAUSAL | LSE) ? 60 : 13) << bit & ~foreign;
+    s.type = (ak_type)random_int(r, AK_F32, AK_BF16), s.k_type = (ak_type)PICK(r, 0, 0, 0, AK_Q8_0);
+    if (s.features & LEFT) s.window_left = random_int(r, 0, 99);
+    s.chunk = PICK(r, 0, 0, 0, 70), s.causal_block = PICK(r, 0, 0, 0, 30), s.q_offset = PICK(r, 0, 0, -9);
+    s.softcap = (float)PICK(r, 0, 0, 5), s.dropout = (float)PICK(r, 0, 0, 1) / 4;
+    return s;
+}
+
+static void random_rings_match_float64(void **state) {
+    for (uint64_t seed = 0; seed < 120; seed++) {
+        bool backward = seed >= 80;
+        enum cutting how = (enum cutting)(seed % (backward ? 3 : 4));
+        scenario s = random_ring(&(rng){seed}, how);
+        if (backward) s.backward = true, s.k_type = AK_NONE, s.features |= seed % 4 ? 0 : BIAS | SINKS;
         ak_attention_args whole = make_call(&memory, s, seed);
-        double error = run_part(&whole, how);
+        double error = backward ? run_backward(&whole, how) : run_part(&whole, how);
         if (!(error <= 1)) fail_msg("seed %d: %g times the allowed error (features %#x)", (int)seed, error, s.features);
         arena_free(&memory);
     }
@@ -163,6 +209,7 @@ static void one_rank_s_mistake_reaches_all(void **state) {
     REFUSED(ring->q_spans->start++, "q_spans leave out token");
     if (transport->size == 1) return;
     REFUSED(a.causal = 1, "the ranks disagree on causal");
+    REFUSED(a.seed = 5, "the ranks disagree on seed");
     REFUSED(a.kv_lengths = tensor_of(AK_I32, SHAPE(1), VALUES(3)), "the ranks disagree on kv_lengths");
     REFUSED(ring->kv_spans->start--, "kv_spans overlap");
 }

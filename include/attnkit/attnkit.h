@@ -21,6 +21,7 @@ extern "C" {
 #define AK_VERSION "0.1.0"
 #define AK_MAX_RANK 4
 #define AK_MAX_HEAD_SIZE 576
+#define AK_MAX_BACKWARD_SIZE 256
 #define AK_MAX_PARTS 32
 #define AK_MAX_MASK_PIECES 256
 #define AK_MAX_SPANS 8
@@ -237,6 +238,20 @@ typedef enum ak_align {
     AK_ALIGN_START = 1, // the first query stands at the first key, as in PyTorch
 } ak_align;
 
+// The gradients of a backward pass. Rows past a sequence's length get zeros.
+typedef struct ak_gradient_args {
+    uint64_t struct_size;
+    ak_tensor dout;       // shaped like out, of any float type
+    ak_tensor dlse;       // like lse, optional
+    ak_tensor dq;         // shaped like q, of its type or f32
+    ak_tensor dk;         // likewise for k
+    ak_tensor dv;         // and for v
+    ak_tensor dsinks;     // [Hq] f32, optional
+    ak_tensor dbias;      // [B, Hq, Sq, Sk] f32, optional; summed along axes of 1
+    int32_t reproducible; // promises the same bits on every run
+    int32_t reserved;
+} ak_gradient_args;
+
 // Query i of a sequence has position pq and key j has position pk. A key is visible when it passes every
 // rule that is on. [B, S] stands for [T] on a packed side, and for [B, max_kv_length] over a paged cache.
 typedef struct ak_attention_args {
@@ -297,8 +312,15 @@ typedef struct ak_attention_args {
     ak_tensor mask;           // [B, Hq, Sq, Sk] bool; axes of 1 broadcast
     const ak_splash_mask *splash_mask;
     const ak_layout_args *layout;
-    const ak_ring_args
-        *ring; // tensors hold this rank's shard; lengths, limits and the keys of bias and mask are global
+    // In a ring, tensors hold this rank's shard. Lengths, limits and the keys of bias and mask are global.
+    const ak_ring_args *ring;
+
+    // Training.
+    float dropout; // the chance that a weight is zeroed, 0 to 1. The others are divided by 1 - dropout
+    int32_t reserved;
+    uint64_t seed;                     // with a weight's place, it decides whether that is kept
+    ak_tensor seed_offset;             // [2] i32, optional: the low and the high half of a number that is added to seed
+    const ak_gradient_args *gradients; // makes these the arguments of a backward pass
 } ak_attention_args;
 
 // Exact attention in linear memory. On a GPU it only enqueues work, so a graph can capture it.
@@ -309,6 +331,10 @@ AK_API ak_status ak_blocksparse_attention(const ak_context *context, const ak_at
 
 // Every rank makes this call, and all fail if one does. It may block, and borrows its scratch.
 AK_API ak_status ak_ring_attention(const ak_context *context, const ak_attention_args *args);
+
+// Given the arguments of any of the four, with the out and lse that it wrote, this fills `gradients`. K and V are
+// unpaged floats, and head sizes at most AK_MAX_BACKWARD_SIZE.
+AK_API ak_status ak_attention_backward(const ak_context *context, const ak_attention_args *args);
 
 // What a call with these arguments would use, worked out without reading any tensor. Either result may be
 // NULL. The kernel's name is for people to read, and is never freed.

@@ -53,6 +53,14 @@ typedef struct ak_layout {
     uint64_t *bits;
 } ak_layout;
 
+typedef struct ak_dropout {
+    uint32_t threshold; // a weight is kept if its 16 random bits reach it; 0 is off
+    float gain;         // of the kept ones
+    uint64_t seed;
+    ak_table seed_words;
+    int32_t first_sequence, first_query; // of a shard, in the whole batch
+} ak_dropout;
+
 typedef struct ak_attention {
     int32_t batch, q_heads, kv_heads, group, head_size, value_size, compute_type;
     ak_rows q, k, v, out, lse;
@@ -74,6 +82,7 @@ typedef struct ak_attention {
     int32_t key_origin, first_key; // of a shard: the position and the index of its key 0 in the whole sequence
     ak_splash splash;
     ak_layout layout;
+    ak_dropout dropout;
 } ak_attention;
 
 AK_INLINE const char *ak_entry(const ak_table *table, int32_t outer, int32_t inner) {

@@ -1,6 +1,7 @@
 // The table that a back end fills. It knows nothing of the public argument structs.
 #pragma once
 
+#include "core/backward.h"
 #include "core/cache.h"
 #include "core/error.h"
 #include "core/merge.h"
@@ -59,6 +60,8 @@ typedef struct ak_backend_table {
 
     ak_plan (*plan_attention)(const ak_device *device, const ak_attention *problem);
     ak_status (*attention)(const ak_call *call, const ak_attention *problem);
+    ak_plan (*plan_backward)(const ak_device *device, const ak_backward *problem);
+    ak_status (*backward)(const ak_call *call, const ak_backward *problem);
     ak_status (*merge)(const ak_call *call, const ak_merge *problem);
     ak_status (*write_cache)(const ak_call *call, const ak_cache_write *problem);
     ak_status (*repack)(const ak_call *call, const ak_packing *problem);
@@ -78,4 +81,19 @@ AK_INLINE int64_t ak_reserve(int64_t *end, int64_t bytes) {
     int64_t offset = *end;
     *end += ak_round_up(bytes, AK_WORKSPACE_ALIGNMENT);
     return offset;
+}
+
+// The same, giving the part itself, or NULL while there is no memory yet.
+AK_INLINE char *ak_take(char *memory, int64_t *end, int64_t bytes) {
+    int64_t offset = ak_reserve(end, bytes);
+    return memory ? memory + offset : NULL;
+}
+
+// Dense rows. A batch of 0 stands for packed sequences.
+AK_INLINE ak_rows ak_take_rows(char *memory, int64_t *end, int32_t batch, int32_t tokens, int32_t heads, int32_t type,
+                               int32_t size) {
+    int64_t row = ak_row_bytes(type, size), token = row * heads;
+    ak_rows rows = {ak_take(memory, end, token * tokens * ak_max(batch, 1)), batch ? token * tokens : 0, token, row,
+                    type};
+    return rows;
 }

@@ -19,8 +19,10 @@
 // For short loops, which a GPU compiler would unroll at a great cost in registers.
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define AK_ROLLED _Pragma("unroll 1")
+#define AK_UNROLLED _Pragma("unroll")
 #else
 #define AK_ROLLED
+#define AK_UNROLLED _Pragma("GCC unroll 32")
 #endif
 
 #define AK_COUNT(array) (sizeof(array) / sizeof((array)[0]))

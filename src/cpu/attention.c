@@ -6,7 +6,6 @@
 enum {
     TASK_PANEL_BYTES = 512 << 10, // a task's queries and results stay in L2
     TASKS_PER_THREAD = 8,         // enough to even out causal and ragged work
-    SERIAL_FLOPS = 1 << 19,       // below this, waking threads costs more than they save
     SPLIT_TOKENS = 16,            // a sequence with no more queries has its keys split
     SHORTEST_PIECE = 256,
     INVARIANT_PIECES = 32,
@@ -31,7 +30,8 @@ typedef struct job {
 } job;
 
 static const ak_cpu_kernel *kernel_for(const job *j, int32_t tokens) {
-    return (int64_t)tokens * j->problem->group <= j->isa->decode->most_rows ? j->isa->decode : j->isa->prefill;
+    bool few = (int64_t)tokens * j->problem->group <= j->isa->decode->most_rows;
+    return few && !j->problem->dropout.threshold ? j->isa->decode : j->isa->prefill;
 }
 
 static int32_t wanted_tasks(const job *j) { return j->threads > 1 ? j->threads * TASKS_PER_THREAD : 1; }
@@ -49,7 +49,7 @@ static job plan_job(const ak_device *device, const ak_attention *p) {
     job j = {.problem = p, .isa = device->state, .threads = device->processors};
     const ak_cpu_kernel *prefill = j.isa->prefill, *decode = j.isa->decode;
     double rows = (double)p->queries.tokens * p->q_heads * (p->queries.starts.data ? 1 : p->batch);
-    if (2 * rows * p->keys.max_length * (p->head_size + p->value_size) < SERIAL_FLOPS) j.threads = 1;
+    if (2 * rows * p->keys.max_length * (p->head_size + p->value_size) < AK_SERIAL_FLOPS) j.threads = 1;
 
     // Large tasks convert each block of K and V for more rows.
     double cached = (double)TASK_PANEL_BYTES / sizeof(float) / (p->head_size + p->value_size);

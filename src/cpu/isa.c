@@ -3,6 +3,7 @@
 #include "cpu/rows.h"
 
 extern const ak_cpu_kernel AK_FOR_ISA(ak_prefill), AK_FOR_ISA(ak_decode);
+extern const ak_backward_kernel AK_FOR_ISA(ak_gradients);
 extern const ak_ssd_kernel AK_FOR_ISA(ak_ssd);
 
 static void add_row(float *sums, float factor, int32_t type, const char *row, int count) {
@@ -11,5 +12,16 @@ static void add_row(float *sums, float factor, int32_t type, const char *row, in
     for (int i = 0; i < count; i++) sums[i] += factor * values[i];
 }
 
+static float dot_rows(int32_t a_type, const char *a, int32_t b_type, const char *b, int count) {
+    vec x[AK_MAX_HEAD_SIZE / VEC_LANES], y[AK_MAX_HEAD_SIZE / VEC_LANES], sums = vec_splat(0);
+    int last = (count - 1) / VEC_LANES;
+    x[last] = y[last] = sums;
+    read_row(a_type, (float *)x, a, count), read_row(b_type, (float *)y, b, count);
+    for (int n = 0; n <= last; n++) sums = vec_fma(x[n], y[n], sums);
+    for (int width = VEC_LANES; width > 1; width /= 2) sums = vec_fold(sums, sums);
+    return sums[0];
+}
+
 const ak_cpu_isa AK_FOR_ISA(ak_isa) = {
-    AK_ISA_NAME, &AK_FOR_ISA(ak_prefill), &AK_FOR_ISA(ak_decode), &AK_FOR_ISA(ak_ssd), {add_row, write_row}};
+    AK_ISA_NAME,         &AK_FOR_ISA(ak_prefill),       &AK_FOR_ISA(ak_decode), &AK_FOR_ISA(ak_gradients),
+    &AK_FOR_ISA(ak_ssd), {add_row, write_row, dot_rows}};

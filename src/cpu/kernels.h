@@ -1,6 +1,7 @@
 // What the drivers need of an ISA's kernels.
 #pragma once
 
+#include "core/backward.h"
 #include "core/merge.h"
 #include "core/sparsity.h"
 #include "core/ssd.h"
@@ -29,6 +30,21 @@ typedef struct ak_cpu_kernel {
     void (*run)(const ak_attention_task *task, char *scratch);
 } ak_cpu_kernel;
 
+// Adds to the gradients' f32 sums what some rows of one KV head give over every `parts`-th block of keys.
+typedef struct ak_backward_task {
+    ak_attention_task rows;
+    const ak_backward *problem;
+    ak_rows terms, dq, dk, dv;
+    int32_t parts, key_part;
+} ak_backward_task;
+
+typedef struct ak_backward_kernel {
+    const char *name;
+    int32_t block_keys;
+    int64_t (*scratch_bytes)(const ak_attention *problem, int32_t rows);
+    void (*run)(const ak_backward_task *task, char *scratch);
+} ak_backward_kernel;
+
 // A run of chunks, for some of a group's panels. A panel is up to `panel_width` channels of one head.
 typedef struct ak_scan_task {
     const ak_ssd *problem;
@@ -48,11 +64,13 @@ typedef struct ak_ssd_kernel {
 typedef struct ak_row_kernels {
     void (*add)(float *sums, float factor, int32_t type, const char *row, int count);
     void (*write)(int32_t type, char *row, const float *from, int count, float factor);
+    float (*dot)(int32_t a_type, const char *a, int32_t b_type, const char *b, int count);
 } ak_row_kernels;
 
 typedef struct ak_cpu_isa {
     const char *name;
     const ak_cpu_kernel *prefill, *decode;
+    const ak_backward_kernel *backward;
     const ak_ssd_kernel *ssd;
     ak_row_kernels rows;
 } ak_cpu_isa;

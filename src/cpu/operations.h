@@ -5,6 +5,8 @@
 
 ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *problem);
 ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem);
+ak_plan ak_cpu_plan_backward(const ak_device *device, const ak_backward *problem);
+ak_status ak_cpu_backward(const ak_call *call, const ak_backward *problem);
 ak_status ak_cpu_merge(const ak_call *call, const ak_merge *problem);
 ak_status ak_cpu_write_cache(const ak_call *call, const ak_cache_write *problem);
 ak_status ak_cpu_repack(const ak_call *call, const ak_packing *problem);

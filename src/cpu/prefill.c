@@ -1,6 +1,6 @@
 // Attention for many query rows. Queries lie along the vector lanes, so a row's maximum and sum need no
 // shuffles, and both products broadcast single values of K and V straight from their rows.
-#include "cpu/rules.h"
+#include "cpu/panels.h"
 
 // A panel of query rows and its running softmax.
 typedef struct tile {
@@ -9,13 +9,6 @@ typedef struct tile {
     int vectors;
     query_lanes queries;
 } tile;
-
-// A block of K or V as floats, converted once for all of a task's tiles.
-typedef struct packed_rows {
-    float *values;
-    int stride;
-    int32_t first;
-} packed_rows;
 
 static int64_t scratch_bytes(const ak_attention *p, int32_t rows, int32_t heads) {
     size_t panels = (size_t)(whole_vectors(p->head_size) + whole_vectors(p->value_size)) * sizeof(panel_row);
@@ -52,47 +45,6 @@ static void finish_tile(const tile *t, const ak_attention_task *task, const pack
     }
 }
 
-static void pack(packed_rows *to, const ak_attention_task *task, const ak_rows *rows, int size, ak_range keys) {
-    enum { ROWS_AHEAD = 8 }; // token-major rows lie a page apart, where the hardware does not prefetch
-    int bytes = ak_row_bytes(rows->type, size);
-    to->first = keys.begin;
-    for (int32_t j = keys.begin; j < keys.end; j++) {
-        if (j < keys.end - ROWS_AHEAD) {
-            const char *ahead = ak_key_row(task->problem, rows, &task->sequence, j + ROWS_AHEAD, task->kv_head);
-            for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(ahead + offset);
-        }
-        read_row(rows->type, to->values + (j - keys.begin) * to->stride,
-                 ak_key_row(task->problem, rows, &task->sequence, j, task->kv_head), size);
-    }
-}
-
-static const float *packed_row(const packed_rows *rows, int32_t j) {
-    return rows->values + (j - rows->first) * rows->stride;
-}
-
-static void add_dense_terms(panel_row *scores, const tile *t, const ak_attention_task *task, ak_range keys) {
-    int count = keys.end - keys.begin;
-    float by_lane[VEC_LANES][KEY_BLOCK];
-    vec by_key[KEY_BLOCK];
-    for (int v = 0; v < t->vectors; v++) {
-        for (int i = 0; i < VEC_LANES; i++) read_dense_terms(by_lane[i], task, &t->queries, v * VEC_LANES + i, keys);
-        transpose((float *)by_key, VEC_LANES, by_lane[0], KEY_BLOCK, VEC_LANES, whole_vectors(count));
-        for (int j = 0; j < count; j++) scores[j][v] = add_terms(scores[j][v], by_key[j]);
-    }
-}
-
-static void apply_rules(panel_row *scores, const tile *t, const ak_attention_task *task, ak_range keys,
-                        tile_marks marks) {
-    const ak_attention *p = task->problem;
-    int lanes = t->vectors * VEC_LANES;
-    for (int j = 0; j < keys.end - keys.begin && p->softcap != 0; j++)
-        for (int v = 0; v < t->vectors; v++) scores[j][v] = cap_scores(scores[j][v], p->softcap);
-    if (p->alibi_slopes.data) apply_alibi((float *)scores, PANEL_WIDTH, lanes, task, &t->queries, keys);
-    if (marks.dense & AK_SOME_ALTERED) add_dense_terms(scores, t, task, keys);
-    if (marks.sparse & AK_SOME_ALTERED) hide_sparse((float *)scores, PANEL_WIDTH, lanes, task, &t->queries, keys);
-    if (marks.tokens & AK_SOME_ALTERED) hide_unseen((float *)scores, PANEL_WIDTH, lanes, task, &t->queries, keys);
-}
-
 // Turns scores into weights, and says how much of the earlier result to keep.
 AK_INLINE void softmax(panel_row *scores, int count, tile *t, vec *keep, int vectors) {
     panel_row max, sum;
@@ -124,8 +76,11 @@ AK_INLINE void attend(tile *t, const ak_attention_task *task, const key_block *b
     panel_row *scores = block->scores, keep;
     int count = keys.end - keys.begin;
     multiply((product){scores, NULL, packed_row(k, keys.begin), k->stride, 1, t->q, count, p->head_size}, vectors);
-    apply_rules(scores, t, task, keys, marks);
+    for (int j = 0; j < count && p->softcap != 0; j++)
+        for (int n = 0; n < vectors; n++) scores[j][n] = cap_scores(scores[j][n], p->softcap);
+    apply_rules(scores, vectors, task, &t->queries, keys, marks);
     softmax(scores, count, t, keep, vectors);
+    if (p->dropout.threshold) drop_weights(scores, vectors, task, &t->queries, keys);
     multiply((product){t->out, keep, packed_row(v, keys.begin), 1, v->stride, scores, p->value_size, count}, vectors);
 }
 
@@ -148,10 +103,9 @@ static void run(const ak_attention_task *task, char *scratch) {
     const ak_attention *p = task->problem;
     int tile_count = (int)ak_ceil_div(task->rows, PANEL_WIDTH);
     tile *tiles = take(&scratch, (size_t)tile_count * sizeof(tile));
-    key_block block = {.k.stride = packed_stride(p->head_size), .v.stride = packed_stride(p->value_size)};
-    block.scores = take(&scratch, KEY_BLOCK * sizeof(panel_row));
-    block.k.values = take(&scratch, KEY_BLOCK * (size_t)block.k.stride * sizeof(float));
-    block.v.values = take(&scratch, KEY_BLOCK * (size_t)block.v.stride * sizeof(float));
+    key_block block = {.scores = take(&scratch, KEY_BLOCK * sizeof(panel_row))};
+    block.k = take_rows(&scratch, p->head_size);
+    block.v = take_rows(&scratch, p->value_size);
 
     ak_range reach = {INT32_MAX, 0};
     for (int n = 0; n < tile_count; n++) {
@@ -165,9 +119,8 @@ static void run(const ak_attention_task *task, char *scratch) {
         reach = ak_join_ranges(reach, t->queries.reach);
     }
 
-    // Blocks start at multiples of their size, so a tile's bits do not depend on which tiles share its task.
     for (int64_t start = reach.begin - reach.begin % KEY_BLOCK; start < reach.end; start += KEY_BLOCK) {
-        ak_range wanted = {ak_max((int32_t)start, reach.begin), (int32_t)ak_min64(start + KEY_BLOCK, reach.end)};
+        ak_range wanted = keys_of_block(start, reach);
         bool packed = false;
         for (tile *t = tiles; t < tiles + tile_count; t++) {
             ak_range keys = ak_intersect(wanted, t->queries.reach);

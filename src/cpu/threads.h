@@ -3,6 +3,8 @@
 
 #include "core/base.h"
 
+enum { AK_SERIAL_FLOPS = 1 << 19 }; // below this, waking threads costs more than they save
+
 // `worker` lies below the thread count, and no two running tasks share one. Worker 0 is the calling thread.
 typedef void ak_task_function(void *job, int64_t task, int worker);
 

@@ -15,7 +15,7 @@
 #define AK_PASTE(a, b) AK_PASTE_(a, b)
 #define AK_FOR_ISA(name) AK_PASTE(name, AK_ISA)
 
-#define unrolled_for _Pragma("GCC unroll 32") for
+#define unrolled_for AK_UNROLLED for
 
 typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
 

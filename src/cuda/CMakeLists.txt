@@ -7,7 +7,7 @@ add_dependencies(attnkit attnkit_cuda)
 install(TARGETS attnkit_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 
 if(ATTNKIT_HAS_SM90)
-  add_library(attnkit_sm90 OBJECT sm90/attention.cu)
+  add_library(attnkit_sm90 OBJECT sm90/attention.cu sm90/backward.cu)
   target_include_directories(attnkit_sm90 PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
   target_compile_options(attnkit_sm90 PRIVATE -Xptxas=--warn-on-spills)
   set_target_properties(attnkit_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)

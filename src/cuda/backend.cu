@@ -56,6 +56,12 @@ Prefill fastest_prefill(const ak_device &device) {
     return {};
 }
 
+BackwardKernels fastest_backward(const ak_device &device) {
+    if constexpr (AK_HAS_SM90)
+        if (device.level == 90) return sm90::kBackward;
+    return {};
+}
+
 } // namespace ak
 
 extern "C" AK_API const ak_backend_table *ak_module_table(int n) { return n ? nullptr : ak::backend_table(); }

@@ -79,6 +79,18 @@ AT(ak_shard_args, spans, 168);
 AT(ak_shard_args, stream, 232);
 SIZE(ak_shard_args, 240);
 
+AT(ak_gradient_args, struct_size, 0);
+AT(ak_gradient_args, dout, 8);
+AT(ak_gradient_args, dlse, 88);
+AT(ak_gradient_args, dq, 168);
+AT(ak_gradient_args, dk, 248);
+AT(ak_gradient_args, dv, 328);
+AT(ak_gradient_args, dsinks, 408);
+AT(ak_gradient_args, dbias, 488);
+AT(ak_gradient_args, reproducible, 568);
+AT(ak_gradient_args, reserved, 572);
+SIZE(ak_gradient_args, 576);
+
 AT(ak_attention_args, struct_size, 0);
 AT(ak_attention_args, q, 8);
 AT(ak_attention_args, k, 88);
@@ -126,7 +138,12 @@ AT(ak_attention_args, mask, 1936);
 AT(ak_attention_args, splash_mask, 2016);
 AT(ak_attention_args, layout, 2024);
 AT(ak_attention_args, ring, 2032);
-SIZE(ak_attention_args, 2040);
+AT(ak_attention_args, dropout, 2040);
+AT(ak_attention_args, reserved, 2044);
+AT(ak_attention_args, seed, 2048);
+AT(ak_attention_args, seed_offset, 2056);
+AT(ak_attention_args, gradients, 2136);
+SIZE(ak_attention_args, 2144);
 
 AT(ak_cache_args, struct_size, 0);
 AT(ak_cache_args, k, 8);

@@ -6,6 +6,7 @@
 #include "dispatch/workspace.h"
 
 static ak_plan plan(const ak_attention_request *r) {
+    if (r->args.gradients) return r->context->table->plan_backward(&r->context->device, &r->backward);
     if (ak_has_no_rows(&r->problem)) return (ak_plan){"none", 0};
     return r->context->table->plan_attention(&r->context->device, &r->problem);
 }
@@ -17,18 +18,22 @@ static ak_status attend(ak_attention_request *r) {
     AK_TRY(ak_check_memory(context, &r->operands));
     AK_CHECK_INDICES(context, &r->operands, r->args.stream, ak_check_attention_indices, r->problem);
     AK_CHECK_INDICES(context, &r->operands, r->args.stream, ak_check_layout_indices, r->problem.layout);
-    if (ak_has_no_rows(&r->problem)) return AK_OK;
+    if (ak_has_no_rows(&r->problem) && !r->args.gradients) return AK_OK;
     ak_call call = ak_call_on(context, r->args.stream);
     AK_TRY(ak_open_workspace(&w, context, &call));
-    return ak_close_workspace(&w, context, &call, context->table->attention(&call, &r->problem));
+    ak_status status = r->args.gradients ? context->table->backward(&call, &r->backward)
+                                         : context->table->attention(&call, &r->problem);
+    return ak_close_workspace(&w, context, &call, status);
 }
 
-typedef enum entry { FLASH, SPLASH, BLOCKSPARSE, RING } entry;
+typedef enum entry { FLASH, SPLASH, BLOCKSPARSE, RING, BACKWARD } entry;
 
 static ak_status check_entry(const ak_attention_args *args, entry e) {
     AK_REQUIRE(e != SPLASH || args->splash_mask, "splash_mask is NULL");
     AK_REQUIRE(e != BLOCKSPARSE || args->layout, "layout is NULL");
     AK_REQUIRE(e != RING || args->ring, "ring is NULL");
+    AK_REQUIRE(e != BACKWARD || args->gradients, "gradients is NULL");
+    AK_REQUIRE(e == BACKWARD || !args->gradients, "gradients is given; only ak_attention_backward takes it");
     return AK_OK;
 }
 
@@ -55,6 +60,10 @@ ak_status ak_blocksparse_attention(const ak_context *context, const ak_attention
 
 ak_status ak_ring_attention(const ak_context *context, const ak_attention_args *args) {
     return enter(context, args, RING);
+}
+
+ak_status ak_attention_backward(const ak_context *context, const ak_attention_args *args) {
+    return enter(context, args, BACKWARD);
 }
 
 ak_status ak_attention_query(const ak_context *context, const ak_attention_args *args, uint64_t *workspace_size,

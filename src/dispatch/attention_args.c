@@ -1,10 +1,11 @@
 #include "dispatch/attention_args.h"
 
 #include "dispatch/fields.h"
+#include "dispatch/gradient_args.h"
 #include "dispatch/sparse_args.h"
 
 static ak_status read_rows(const ak_attention_args *args, ak_operands *operands, ak_attention *p) {
-    const int rows = AK_REQUIRED | AK_DENSE_ROWS;
+    const int rows = AK_REQUIRED | AK_DENSE_ROWS, written = args->gradients ? 0 : AK_OUTPUT;
     bool packed_q = ak_given(&args->cu_seqlens_q), packed_k = ak_given(&args->cu_seqlens_k);
     AK_REQUIRE(packed_q || args->q.rank != 3, "q has rank 3; expected rank 4, or cu_seqlens_q for a packed batch");
     AK_REQUIRE(packed_k || args->k.rank != 3, "k has rank 3; expected rank 4, or cu_seqlens_k for a packed batch");
@@ -29,8 +30,8 @@ static ak_status read_rows(const ak_attention_args *args, ak_operands *operands,
     AK_TRY(ak_check_head_size("v", p->value_size));
 
     ak_shape q_heads = extended(q_tokens, p->q_heads);
-    CHECK(out, AK_ONLY(args->q.type) | AK_ONLY(AK_F32), extended(q_heads, p->value_size), rows | AK_OUTPUT);
-    CHECK(lse, AK_ONLY(AK_F32), q_heads, AK_OUTPUT);
+    CHECK(out, AK_ONLY(args->q.type) | AK_ONLY(AK_F32), extended(q_heads, p->value_size), rows | written);
+    CHECK(lse, AK_ONLY(AK_F32), q_heads, written);
 
     p->q = ak_rows_of(&args->q, q_tokens.rank);
     p->k = ak_rows_of(&args->k, kv_tokens.rank);
@@ -92,6 +93,14 @@ static ak_status read_scores(const ak_attention_args *args, ak_operands *operand
     return AK_OK;
 }
 
+static ak_status read_dropout(const ak_attention_args *args, ak_operands *operands, ak_dropout *d) {
+    AK_REQUIRE(args->dropout >= 0 && args->dropout <= 1, "dropout is %g; expected 0 to 1", args->dropout);
+    *d = (ak_dropout){(uint32_t)ceilf(args->dropout * 65536), args->dropout < 1 ? 1 / (1 - args->dropout) : 0,
+                      .seed = args->seed};
+    TABLE(d->seed_words, seed_offset, AK_I32, shape_1d(2), 0);
+    return AK_OK;
+}
+
 static int32_t window_side(int32_t side, int32_t has_side) { return side > 0 || (has_side && !side) ? side : -1; }
 
 static ak_status read_position_rules(const ak_attention_args *args, ak_attention *p) {
@@ -143,9 +152,11 @@ static ak_status read_tensor_rules(ak_attention_request *r) {
     p->bias = ak_pairs_of(&args->bias);
     p->mask = ak_pairs_of(&args->mask);
     if (args->splash_mask) AK_TRY(ak_read_splash(r->context, args->splash_mask, pairs, &p->splash));
-    if (!args->layout) return AK_OK;
-    AK_TRY(ak_read_args(&r->layout, sizeof r->layout, args->layout));
-    return ak_read_layout(&r->layout, operands, pairs, p);
+    if (args->layout) {
+        AK_TRY(ak_read_args(&r->layout, sizeof r->layout, args->layout));
+        AK_TRY(ak_read_layout(&r->layout, operands, pairs, p));
+    }
+    return args->gradients ? ak_read_gradients(r, pairs) : AK_OK;
 }
 
 ak_status ak_read_attention(ak_attention_request *r, const ak_context *context, const ak_attention_args *args) {
@@ -160,6 +171,7 @@ ak_status ak_read_attention(ak_attention_request *r, const ak_context *context, 
     AK_TRY(read_rows(&r->args, &r->operands, &r->problem));
     AK_TRY(read_sequences(&r->args, &r->operands, &r->problem));
     AK_TRY(read_scores(&r->args, &r->operands, &r->problem));
+    AK_TRY(read_dropout(&r->args, &r->operands, &r->problem.dropout));
     AK_TRY(read_position_rules(&r->args, &r->problem));
     return read_tensor_rules(r);
 }

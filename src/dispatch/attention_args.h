@@ -8,8 +8,10 @@ typedef struct ak_attention_request {
     const ak_context *context;
     ak_attention_args args;
     ak_layout_args layout;
+    ak_gradient_args gradients;
     ak_operands operands;
     ak_attention problem;
+    ak_backward backward; // where the arguments have gradients
 } ak_attention_request;
 
 // It reads no tensor.

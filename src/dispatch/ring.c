@@ -19,8 +19,10 @@
     X("the shared queries' count", c->ring.shared_queries ? p->queries.tokens : 0) \
     X("q_lengths' checksum", checksum(&p->queries.lengths, p->batch)) \
     X("kv_lengths' checksum", checksum(&p->keys.lengths, p->batch)) \
-    GIVEN(X, bias) GIVEN(X, bias_scale) GIVEN(X, mask) GIVEN(X, alibi_slopes) GIVEN(X, sinks) \
-    GIVEN(X, k_scale) GIVEN(X, v_scale) GIVEN(X, q_positions) GIVEN(X, kv_positions) GIVEN(X, kv_segment_ids) \
+    X("dropout", c->request->args.dropout) X("seed's low half", (uint32_t)p->dropout.seed) \
+    X("seed's high half", p->dropout.seed >> 32) X("whether the pass is backward", !!c->ring.backward) \
+    GIVEN(X, seed_offset) GIVEN(X, bias) GIVEN(X, bias_scale) GIVEN(X, mask) GIVEN(X, alibi_slopes) \
+    GIVEN(X, sinks) GIVEN(X, k_scale) GIVEN(X, v_scale) GIVEN(X, q_positions) GIVEN(X, kv_positions) GIVEN(X, kv_segment_ids) \
     GIVEN(X, q_valid) GIVEN(X, kv_valid) GIVEN(X, key_limits)
 // clang-format on
 #define GIVEN(X, field) X("whether " #field " is given", ak_given(&c->request->args.field))
@@ -76,6 +78,9 @@ static ak_status write_note(conference *c, const ak_ring_args *args) {
     const ak_attention_request *r = c->request;
     ak_attention *p = &c->ring.problem;
     *p = r->problem, c->ring.table = r->context->table, c->ring.shared_queries = args->shared_queries;
+    c->ring.backward = r->args.gradients ? &r->backward : NULL;
+    if (c->ring.backward && args->shared_queries)
+        return AK_REFUSE(AK_UNSUPPORTED, "shared_queries is set; a backward pass with it is unsupported");
     c->mirror = (ak_mirror){r->context, &r->operands, .stream = r->args.stream};
     AK_TRY(ak_check_memory(r->context, &r->operands));
     AK_TRY(check_spans("q_spans", args->q_spans, p->queries.tokens));
@@ -141,11 +146,12 @@ static ak_status compare_notes(conference *c, ak_span *sorted) {
                          "kv_lengths", ""));
     AK_REQUIRE(abs(p->q_offset) <= INT32_MAX - ak_max(ring->q_length, ring->kv_length),
                "q_offset is %d; positions must fit in 32 bits", p->q_offset);
-    const ak_tensor *pairs[] = {&c->request->args.bias, &c->request->args.mask};
-    for (size_t i = 0; i < AK_COUNT(pairs); i++)
+    const ak_tensor *pairs[] = {&c->request->args.bias, &c->request->args.mask, &c->request->gradients.dbias};
+    const char *names[] = {"bias", "mask", "dbias"};
+    for (size_t i = 0; i < AK_COUNT(pairs) - !ring->backward; i++)
         AK_REQUIRE(!ak_given(pairs[i]) || pairs[i]->shape[3] == 1 || pairs[i]->shape[3] == ring->kv_length,
-                   "%s has %" PRId64 " keys; expected the whole ring's %d, or 1", i ? "mask" : "bias",
-                   pairs[i]->shape[3], ring->kv_length);
+                   "%s has %" PRId64 " keys; expected the whole ring's %d, or 1", names[i], pairs[i]->shape[3],
+                   ring->kv_length);
     return AK_OK;
 }
 
@@ -155,11 +161,12 @@ static ak_status hold(conference *c, const ak_ring_args *args, ak_status status,
     ak_call call = ak_call_on(context, c->request->args.stream);
     ak_workspace w = {0};
     status = compare_notes(c, sorted);
-    if (!status) w.bytes = ak_ring_workspace_bytes(&c->ring) + 1, status = ak_open_workspace(&w, context, &call);
+    const ak_ring_pass *pass = c->ring.backward ? &ak_ring_backward : &ak_ring_forward;
+    if (!status) w.bytes = pass->workspace_bytes(&c->ring) + 1, status = ak_open_workspace(&w, context, &call);
     status = confer(c, status);
     if (!status && c->ring.problem.batch && c->ring.problem.q_heads) {
         bool fatal;
-        status = ak_run_ring(&c->ring, &call, &fatal);
+        status = pass->run(&c->ring, &call, &fatal);
         if (!fatal) status = confer(c, status);
     }
     return ak_close_workspace(&w, context, &call, status);

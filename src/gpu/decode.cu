@@ -36,6 +36,7 @@ const Kernel kKernels[] = {
 
 // The most query tokens of a sequence that decode takes.
 int tokens_for(const ak_device &device, const ak_attention &p) {
+    if (p.dropout.threshold) return 0;
     int longest = p.queries.max_length, one_strip = ak_clamp(16 / p.group, 1, longest);
     bool ragged = ak_is_ragged(&p.queries);
     if (p.batch_invariant) return ragged || longest == one_strip ? one_strip : 0;

@@ -36,7 +36,8 @@ ForwardJob job_for(const ak_device &device, const Job &job) {
 // The first kernel that is wide enough, or else the widest general one.
 const ForwardKernel &choose(const ak_device &device, const ForwardJob &job) {
     const ak_attention &p = job.problem;
-    bool plain = !needs_general_rules(p) && !p.page_table.data && job.direct_k && job.direct_v && job.aligned_out;
+    bool plain = !needs_general_rules(p) && !p.dropout.threshold && !p.page_table.data && job.direct_k &&
+                 job.direct_v && job.aligned_out;
     const ForwardKernel *widest = nullptr;
     for (const ForwardKernel &kernel : kKernels) {
         if (kernel.type != operand_type(device, p) || !runs_on(device, kernel) || !(plain || kernel.general)) continue;

@@ -133,11 +133,15 @@ template <typename T, int kWidth, int kStrips, bool kGeneral> struct Forward {
                 Rules<kKeys / 16> rules(job, work, first_row(m), key);
                 Scaling scaling = rules.template apply<kGeneral, kPrecise<T>>(scores[m], altered, [] {});
                 softmax[m].absorb(scores[m], scaling).apply(out[m]);
+                if (kGeneral && p.dropout.threshold) rules.drop(scores[m]);
             }
             add_values(out, scores);
         }
-        unrolled_for (int m = 0; m < kStrips; m++)
+        unrolled_for (int m = 0; m < kStrips; m++) {
+            // The gain comes last, since on the weights it could overflow f16.
+            if (kGeneral) for_each(out[m], [&](float &x, int, int) { x *= p.dropout.gain; });
             softmax[m].store(out[m], job, work, first_row(m), value_channel(), !kGeneral || job.aligned_out);
+        }
     }
 };
 

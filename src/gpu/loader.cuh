@@ -42,8 +42,8 @@ DEVICE void load_rows(SharedRows<T, kRows, kWidth> &to, Channels channels, Real 
 }
 
 // The same for `count` rows at even steps, by some threads of the block, of which this is number `thread`.
-template <int kThreads, typename T, int kRows, int kWidth>
-DEVICE void load_run(SharedRows<T, kRows, kWidth> &to, Channels channels, const char *from, int64_t step, int count,
+template <int kThreads, template <typename, int, int> class Rows, typename T, int kRows, int kWidth>
+DEVICE void load_run(Rows<T, kRows, kWidth> &to, Channels channels, const char *from, int64_t step, int count,
                      unsigned thread) {
     constexpr int kChunk = 16 / sizeof(T), kChunks = kWidth / kChunk, kStep = kThreads / kChunks;
     static_assert(kRows % kStep == 0);

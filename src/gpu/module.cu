@@ -46,6 +46,7 @@ ak_status open_device(ak_device *device, ak_error *error) {
         AK_TRY(describe(device, error));
         AK_TRY(load_forward_kernels(*device, error));
         AK_TRY(load_decode_kernels(*device, error));
+        AK_TRY(load_backward_kernels(*device, error));
         AK_TRY(load_scan_kernels(*device, error));
         return create_pool(device, error);
     });
@@ -107,6 +108,8 @@ const ak_backend_table *backend_table() {
         synchronize,
         plan_attention,
         entry<ak_attention, run_attention>,
+        plan_backward,
+        entry<ak_backward, run_backward>,
         entry<ak_merge, run_merge>,
         entry<ak_cache_write, run_cache_write>,
         entry<ak_packing, run_repack>,

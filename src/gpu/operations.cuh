@@ -1,7 +1,7 @@
 // The host side of the shared kernels, from which a vendor fills its table.
 #pragma once
 
-#include "gpu/walk.cuh"
+#include "gpu/backward_job.cuh"
 
 namespace ak {
 
@@ -14,10 +14,11 @@ struct Prefill {
 
 Prefill shared_prefill();
 
-// A vendor defines these three. The first fills in the current device, and loads the vendor's own kernels.
+// A vendor defines these four. The first fills in the current device, and loads the vendor's own kernels.
 ak_status describe(ak_device *device, ak_error *error);
 bool reaches(const ak_device *device, const void *memory);
-Prefill fastest_prefill(const ak_device &device); // all NULL where there is none
+Prefill fastest_prefill(const ak_device &device);          // all NULL where there is none
+BackwardKernels fastest_backward(const ak_device &device); // for aligned rows of the compute type; maybe none
 
 const ak_backend_table *backend_table();
 
@@ -26,6 +27,10 @@ ak_status load_decode_kernels(const ak_device &device, ak_error *error);
 
 ak_plan plan_attention(const ak_device *device, const ak_attention *problem);
 ak_status run_attention(const ak_call &call, const ak_attention &problem);
+
+ak_status load_backward_kernels(const ak_device &device, ak_error *error);
+ak_plan plan_backward(const ak_device *device, const ak_backward *problem);
+ak_status run_backward(const ak_call &call, const ak_backward &problem);
 
 ak_status run_merge(const ak_call &call, const ak_merge &problem);
 ak_status run_cache_write(const ak_call &call, const ak_cache_write &problem);

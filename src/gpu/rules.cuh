@@ -1,6 +1,7 @@
 // Applies scale, cap, bias and visibility to a strip of scores: 16 query rows by kBlocks * 16 keys.
 #pragma once
 
+#include "core/dropout.h"
 #include "gpu/strip.cuh"
 #include "gpu/walk.cuh"
 
@@ -50,6 +51,17 @@ template <int kBlocks> class Rules {
             if (altered) hide_out_of_range<false>(scores);
             return {p.scale, false};
         }
+    }
+
+    // Zeroes the weights that dropout does not keep. Each lane hashes 32 keys of one row.
+    DEVICE void drop(Strip &weights) const {
+        static_assert(kBlocks == 4);
+        Row at = any_row(lane_id() % 16);
+        uint32_t own = ak_kept_keys(&p, work.sequence.index, at.head, at.token, key + lane_id() / 16 % 2 * 32),
+                 kept[Block::kRows][2];
+        unrolled_for (int n = 0; n < 2 * Block::kRows; n++)
+            kept[n / 2][n % 2] = from_lane(own, Block::row(n / 2) + n % 2 * 16) >> Block::first_column();
+        for_each(weights, [&](float &x, int r, int step) { x = kept[r][step / 32] >> step % 32 & 1 ? x : 0; });
     }
 
   private:

@@ -10,4 +10,12 @@ template <int kBlocks, typename Visit> DEVICE void for_each(Block (&strip)[kBloc
             unrolled_for (int r = 0; r < Block::kRows; r++) visit(strip[n](r, c), r, 16 * n + Block::column_step(c));
 }
 
+// Sets each element to with(element, the other strip's).
+template <int kBlocks, typename With>
+DEVICE void combine(Block (&strip)[kBlocks], const Block (&other)[kBlocks], With with) {
+    unrolled_for (int n = 0; n < kBlocks; n++)
+        unrolled_for (int e = 0; e < Block::kRows * Block::kColumns; e++)
+            strip[n].values[e] = with(strip[n].values[e], other[n].values[e]);
+}
+
 } // namespace ak

@@ -34,5 +34,6 @@ bool reaches(const ak_device *device, const void *memory) {
 }
 
 Prefill fastest_prefill(const ak_device &) { return {}; }
+BackwardKernels fastest_backward(const ak_device &) { return {}; }
 
 } // namespace ak

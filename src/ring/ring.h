@@ -1,10 +1,13 @@
-// The ring schedule, over a back end's table. It holds no kernel.
+// The ring's two passes, over a back end's table. They hold no kernel.
 #pragma once
 
 #include "ring/shard.h"
 
-int64_t ak_ring_workspace_bytes(const ak_ring *ring);
+typedef struct ak_ring_pass {
+    int64_t (*workspace_bytes)(const ak_ring *ring);
+    // A rank whose kernels fail still passes shards on, so that no other waits for it. Only a transport's failure is
+    // `fatal`.
+    ak_status (*run)(const ak_ring *ring, const ak_call *call, bool *fatal);
+} ak_ring_pass;
 
-// A rank whose kernels fail still passes shards on, so that no other waits for it. Only a transport's failure is
-// `fatal`.
-ak_status ak_run_ring(const ak_ring *ring, const ak_call *call, bool *fatal);
+extern const ak_ring_pass ak_ring_forward, ak_ring_backward;

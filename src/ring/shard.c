@@ -51,7 +51,7 @@ static ak_side side_from(const ak_side *side, int32_t b, int32_t token, int32_t 
                      .segments = table_from(side->segments, b, token), .valid = table_from(side->valid, b, token)};
 }
 
-static ak_pairs pairs_from(ak_pairs pairs, ak_block block) {
+ak_pairs ak_pairs_from(ak_pairs pairs, ak_block block) {
     if (pairs.data) pairs.data = ak_pair_row(&pairs, block.b, 0, block.q_row) + block.kv.start * pairs.key;
     return pairs;
 }
@@ -63,6 +63,7 @@ ak_attention ak_block_problem(const ak_ring *ring, const ak_keys *keys, ak_block
     p.q_offset = ak_default_position(&p, &s, block.q.start);
     p.align_end = false;
     p.first_key = block.kv.start;
+    p.dropout.first_sequence = block.b, p.dropout.first_query = block.q.start;
     p.key_origin = p.keys.positions.data ? 0 : block.kv.start;
     p.q = ak_rows_from(p.q, block.b, block.q_row);
     p.k = ak_rows_from(keys->k, block.b, block.kv_row);
@@ -70,7 +71,7 @@ ak_attention ak_block_problem(const ak_ring *ring, const ak_keys *keys, ak_block
     p.queries = side_from(&p.queries, block.b, block.q_row, block.q.length);
     p.keys = side_from(&keys->side, block.b, block.kv_row, block.kv.length);
     p.key_limits = table_from(p.key_limits, block.b, block.q_row);
-    p.bias = pairs_from(p.bias, block);
-    p.mask = pairs_from(p.mask, block);
+    p.bias = ak_pairs_from(p.bias, block);
+    p.mask = ak_pairs_from(p.mask, block);
     return p;
 }

@@ -11,8 +11,9 @@ typedef struct ak_shard_map {
 typedef struct ak_ring {
     const ak_backend_table *table;
     ak_transport transport;
-    ak_attention problem;       // this rank's tensors, with the lengths in host memory
-    const ak_shard_map *shards; // of every rank
+    ak_attention problem;        // this rank's tensors, with the lengths in host memory
+    const ak_backward *backward; // its gradients, in a backward pass
+    const ak_shard_map *shards;  // of every rank
     int32_t q_length, kv_length;
     bool shared_queries;
 } ak_ring;
@@ -35,6 +36,9 @@ ak_status ak_for_each_block(const ak_ring *ring, int32_t viewer, int32_t owner, 
 
 // How far along the ring a rank's keys are seen.
 int32_t ak_hops_of(const ak_ring *ring, int32_t owner);
+
+// A bias, mask or dbias, from the block's corner on.
+ak_pairs ak_pairs_from(ak_pairs pairs, ak_block block);
 
 // The problem of one of this rank's blocks. Its out and lse are still to be set.
 ak_attention ak_block_problem(const ak_ring *ring, const ak_keys *keys, ak_block block);

@@ -89,7 +89,13 @@ void point_at_twins(const arena *a, ak_tensor *const *tensors) {
 ak_attention_args on_device(const arena *a, ak_attention_args x) {
     TO_DEVICE(a, &x.q, &x.k, &x.v, &x.out, &x.lse, &x.cu_seqlens_q, &x.cu_seqlens_k, &x.page_table, &x.q_lengths,
               &x.kv_lengths, &x.bias, &x.bias_scale, &x.alibi_slopes, &x.sinks, &x.k_scale, &x.v_scale, &x.q_positions,
-              &x.kv_positions, &x.q_segment_ids, &x.kv_segment_ids, &x.q_valid, &x.kv_valid, &x.key_limits, &x.mask);
+              &x.kv_positions, &x.q_segment_ids, &x.kv_segment_ids, &x.q_valid, &x.kv_valid, &x.key_limits, &x.mask,
+              &x.seed_offset);
+    if (x.gradients) {
+        ak_gradient_args *twin = memcpy((ak_gradient_args *)x.gradients + 1, x.gradients, sizeof *twin);
+        TO_DEVICE(a, &twin->dout, &twin->dlse, &twin->dq, &twin->dk, &twin->dv, &twin->dsinks, &twin->dbias);
+        x.gradients = twin;
+    }
     if (x.layout) {
         ak_layout_args *twin = memcpy((ak_layout_args *)x.layout + 1, x.layout, sizeof *twin);
         TO_DEVICE(a, &twin->blocks, &twin->counts, &twin->indices);
@@ -106,7 +112,7 @@ ak_status after_download(const arena *a, ak_status status) {
 
 ak_status arena_attention(const arena *a, const ak_attention_args *args) {
     ak_attention_args twin = on_device(a, *args);
-    return ON_DEVICE(a, ak_flash_attention(a->context, &twin));
+    return ON_DEVICE(a, (args->gradients ? ak_attention_backward : ak_flash_attention)(a->context, &twin));
 }
 
 char *address_of(const ak_tensor *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {

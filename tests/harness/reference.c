@@ -9,9 +9,7 @@ typedef struct expected_row {
 } expected_row;
 
 static int entry(const ak_tensor *t, int i, int absent) { return t->data ? (int)value_at(t, i, 0, 0, 0) : absent; }
-static double per_head(const ak_tensor *t, int head, double absent) {
-    return t->data ? value_at(t, head, 0, 0, 0) : absent;
-}
+double per_head(const ak_tensor *t, int head, double absent) { return t->data ? value_at(t, head, 0, 0, 0) : absent; }
 static int last_extent(const ak_tensor *t) { return (int)t->shape[t->rank - 1]; }
 
 static double per_token(const ak_tensor *t, int b, int start, int i, double absent) {
@@ -29,7 +27,8 @@ sequence sequence_at(const ak_attention_args *a, int b) {
     sequence s = {.b = b, .q_start = entry(&a->cu_seqlens_q, b, 0), .kv_start = entry(&a->cu_seqlens_k, b, 0)};
     s.q_rows = entry(&a->cu_seqlens_q, b + 1, (int)a->q.shape[1]) - s.q_start;
     s.q_length = entry(&a->q_lengths, b, s.q_rows);
-    s.kv_length = entry(&a->kv_lengths, b, entry(&a->cu_seqlens_k, b + 1, (int)a->k.shape[1]) - s.kv_start);
+    s.kv_rows = entry(&a->cu_seqlens_k, b + 1, (int)a->k.shape[1]) - s.kv_start;
+    s.kv_length = entry(&a->kv_lengths, b, s.kv_rows);
     return s;
 }
 
@@ -63,12 +62,34 @@ static bool tensors_allow(const ak_attention_args *a, sequence s, int head, int 
     return !a->mask.data || value_at(&a->mask, s.b, head, i, j) != 0;
 }
 
-static int kv_head_of(const ak_attention_args *a, int head) {
+int kv_head_of(const ak_attention_args *a, int head) {
     return head / (q_head_count(a) / (int)a->k.shape[a->k.rank - 2]);
 }
 
-// -inf for a hidden key.
-static double score(const ak_attention_args *a, sequence s, int head, int i, int j, const double *q) {
+double product_scale(const ak_attention_args *a, int kv_head) {
+    return per_head(&a->k_scale, kv_head, 1) *
+           (a->has_scale || a->scale != 0 ? a->scale : 1 / sqrt(last_extent(&a->q)));
+}
+
+static bool is_kept(const ak_attention_args *a, int b, int head, int i, int j) {
+    uint64_t key = a->seed;
+    for (int half = 0; half < 2; half++) key += (uint64_t)(uint32_t)entry(&a->seed_offset, half, 0) << 32 * half;
+    uint32_t x[] = {(uint32_t)j / 8, (uint32_t)i, (uint32_t)head, (uint32_t)b};
+    for (uint32_t round = 0; round < 10; round++) {
+        uint64_t products[] = {x[2] * UINT64_C(3449720151), x[0] * UINT64_C(3528531795)};
+        uint32_t keys[] = {(uint32_t)key + round * 2654435769u, (uint32_t)(key >> 32) + round * 3144134277u};
+        for (int n = 0; n < 2; n++)
+            x[2 * n] = (uint32_t)(products[n] >> 32) ^ keys[n] ^ x[2 * n + 1], x[2 * n + 1] = (uint32_t)products[n];
+    }
+    return (uint16_t)(x[j % 8 / 2] >> j % 2 * 16) / 65536.0 >= a->dropout;
+}
+
+double value_gain(const ak_attention_args *a, int b, int head, int i, int j) {
+    if (a->dropout > 0 && !is_kept(a, b, head, i, j)) return 0;
+    return per_head(&a->v_scale, kv_head_of(a, head), 1) / (1.0 - a->dropout);
+}
+
+double score(const ak_attention_args *a, sequence s, int head, int i, int j, const double *q, double *slope) {
     double default_pq = (double)i + a->q_offset + (a->align == AK_ALIGN_END ? s.kv_length - s.q_length : 0);
     double pq = per_token(&a->q_positions, s.b, s.q_start, i, default_pq);
     double pk = per_token(&a->kv_positions, s.b, s.kv_start, j, j);
@@ -80,8 +101,8 @@ static double score(const ak_attention_args *a, sequence s, int head, int i, int
     double k[AK_MAX_HEAD_SIZE], x = 0;
     decode_row((ak_type)a->k.type, key_row(a, &a->k, s, j, kv_head), size, k);
     for (int d = 0; d < size; d++) x += q[d] * k[d];
-    x *= per_head(&a->k_scale, kv_head, 1) * (a->has_scale || a->scale != 0 ? a->scale : 1 / sqrt(size));
-    if (a->softcap > 0) x = a->softcap * tanh(x / a->softcap);
+    x *= *slope = product_scale(a, kv_head);
+    if (a->softcap > 0) *slope /= pow(cosh(x / a->softcap), 2), x = a->softcap * tanh(x / a->softcap);
     return x + per_head(&a->bias_scale, head, 1) * bias - per_head(&a->alibi_slopes, head, 0) * fabs(pq - pk);
 }
 
@@ -91,14 +112,14 @@ static expected_row expect_row(const ak_attention_args *a, sequence s, int i, in
     double q[AK_MAX_HEAD_SIZE], v[AK_MAX_HEAD_SIZE], *scores = calloc((size_t)s.kv_length + 1, sizeof *scores);
     decode_row((ak_type)a->q.type, query_row(a, &a->q, s, i, head), last_extent(&a->q), q);
     double max = scores[s.kv_length] = per_head(&a->sinks, head, -INFINITY), total = 0;
-    for (int j = 0; j < s.kv_length; j++) max = fmax(max, scores[j] = score(a, s, head, i, j, q));
+    for (int j = 0; j < s.kv_length; j++) max = fmax(max, scores[j] = score(a, s, head, i, j, q, &(double){0}));
     for (int j = 0; j <= s.kv_length && max > -INFINITY; j++) total += exp(scores[j] - max);
     row.lse = max + log(total);
 
     int size = last_extent(&a->v), kv_head = kv_head_of(a, head);
     for (int j = 0; j < s.kv_length; j++) {
         if (scores[j] == -INFINITY) continue;
-        double weight = exp(scores[j] - max) / total * per_head(&a->v_scale, kv_head, 1);
+        double weight = exp(scores[j] - max) / total * value_gain(a, s.b, head, i, j);
         decode_row((ak_type)a->v.type, key_row(a, &a->v, s, j, kv_head), size, v);
         for (int d = 0; d < size; d++) row.out[d] += weight * v[d];
         for (int d = 0; d < size; d++) row.noise += weight * v[d] * weight * v[d];
@@ -108,11 +129,11 @@ static expected_row expect_row(const ak_attention_args *a, sequence s, int i, in
     return row;
 }
 
-static double tolerance(const ak_attention_args *a) {
+double tolerance(const ak_attention_args *a, ak_type result) {
     static const double of_type[] = {[AK_F32] = 1e-4, [AK_F16] = 2e-3, [AK_BF16] = 1e-2};
     int compute_type = a->compute_type ? a->compute_type : a->q.type;
     bool rounds_operands = a->q.type != compute_type || a->k.type != compute_type || a->v.type != compute_type;
-    return fmax(of_type[a->out.type], of_type[compute_type] * (rounds_operands && compute_type != AK_F32 ? 3 : 1));
+    return fmax(of_type[result], of_type[compute_type] * (rounds_operands && compute_type != AK_F32 ? 3 : 1));
 }
 
 double row_error(const ak_attention_args *a, sequence s, int i, int head) {
@@ -125,11 +146,12 @@ double row_error(const ak_attention_args *a, sequence s, int i, int head) {
         difference += (got[d] - expected.out[d]) * (got[d] - expected.out[d]);
         norm += expected.out[d] * expected.out[d];
     }
-    double allowed = tolerance(a) * fmax(sqrt(norm), expected.noise) + (expected.noise > 0 ? f16_step * size : 0);
+    double relative = tolerance(a, (ak_type)a->out.type);
+    double allowed = relative * fmax(sqrt(norm), expected.noise) + (expected.noise > 0 ? f16_step * size : 0);
     double out_error = difference == 0 ? 0 : sqrt(difference) / allowed;
     if (a->lse.data) {
         double lse = *(const float *)query_row(a, &a->lse, s, i, head);
-        lse_error = lse == expected.lse ? 0 : fabs(lse - expected.lse) / (tolerance(a) + 1e-6 * fabs(expected.lse));
+        lse_error = lse == expected.lse ? 0 : fabs(lse - expected.lse) / (relative + 1e-6 * fabs(expected.lse));
     }
     return isnan(out_error + lse_error) ? INFINITY : fmax(out_error, lse_error);
 }

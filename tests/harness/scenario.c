@@ -1,3 +1,4 @@
+#include "gradients.h"
 #include "sparse.h"
 
 #include <math.h>
@@ -18,6 +19,7 @@ scenario with_defaults(scenario s) {
     s.kv_length = or_else(s.kv_length, s.q_length);
     s.kv_heads = or_else(s.kv_heads, s.q_heads);
     s.value_size = or_else(s.value_size, s.head_size);
+    s.features |= s.backward ? LSE : 0;
     s.k_type = s.k_type ? s.k_type : s.type;
     s.v_type = s.v_type ? s.v_type : s.k_type;
     return s;
@@ -189,6 +191,39 @@ static void make_rules(maker *m) {
     if (has(m, KV_POSITIONS)) a->kv_positions = make_per_token(m, AK_I32, true, -100, 50, 1);
 }
 
+static ak_tensor make_like(maker *m, const ak_tensor *t, bool widens) {
+    const int64_t *last = t->shape + t->rank - 3;
+    return make_rows(m, widens ? AK_F32 : (ak_type)t->type, t->rank == 4 ? (int)t->shape[0] : 0, (int)last[0],
+                     (int)last[1], (int)last[2]);
+}
+
+static void make_gradients(maker *m, bool with_dlse) {
+    ak_attention_args *a = &m->args;
+    ak_gradient_args *g = arena_gradients(m->arena);
+    bool widens = has(m, F32_OUT);
+    g->dout = make_like(m, &a->out, false), g->dq = make_like(m, &a->q, widens);
+    g->dk = make_like(m, &a->k, widens), g->dv = make_like(m, &a->v, widens);
+    if (with_dlse) g->dlse = arena_tensor(m->arena, AK_F32, a->lse.rank, a->lse.shape);
+    if (has(m, SINKS)) g->dsinks = arena_tensor(m->arena, AK_F32, SHAPE(m->s.q_heads));
+    if (has(m, BIAS)) g->dbias = arena_tensor(m->arena, AK_F32, 4, a->bias.shape);
+    for (int b = 0; b < m->s.batch; b++) {
+        sequence s = sequence_at(a, b);
+        for (int n = 0; n < s.q_length * m->s.q_heads; n++) {
+            int i = n / m->s.q_heads, head = n % m->s.q_heads;
+            fill_random(&m->random, (ak_type)g->dout.type, query_row(a, &g->dout, s, i, head), m->s.value_size);
+            if (with_dlse) fill_random(&m->random, AK_F32, query_row(a, &g->dlse, s, i, head), 1);
+        }
+    }
+    a->gradients = g;
+}
+
+static uint64_t workspace_size(const maker *m) {
+    uint64_t bytes;
+    ak_attention_args twin = on_device(m->arena, m->args);
+    must(ak_attention_query(m->arena->context, &twin, &bytes, NULL));
+    return bytes;
+}
+
 ak_attention_args make_call(arena *a, scenario s, uint64_t seed) {
     maker m = {.arena = a, .s = with_defaults(s), .random = {seed}};
     // Without a tensor that they size, bounds are optional; leave them out of every other call.
@@ -211,13 +246,16 @@ ak_attention_args make_call(arena *a, scenario s, uint64_t seed) {
         .has_window_right = has(&m, RIGHT),
         .chunk = s.chunk,
         .batch_invariant = has(&m, INVARIANT),
+        .dropout = s.dropout,
+        .seed = seed * UINT64_C(0x9e3779b97f4a7c15),
     };
     make_activations(&m);
     make_rules(&m);
     make_sparsity(a, &m.s, &m.random, &m.args);
+    uint64_t bytes = has(&m, WORKSPACE) ? workspace_size(&m) : 0;
+    if (s.backward) make_gradients(&m, seed % 2);
     if (has(&m, WORKSPACE)) {
-        ak_attention_args twin = on_device(a, m.args);
-        must(ak_attention_query(a->context, &twin, &m.args.workspace_size, NULL));
+        m.args.workspace_size = workspace_size(&m) > bytes ? workspace_size(&m) : bytes;
         m.args.workspace = arena_bytes(a, (int64_t)m.args.workspace_size);
     }
     return m.args;

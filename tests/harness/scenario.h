@@ -52,6 +52,8 @@ typedef struct scenario {
     int splash_window, document;          // a causal window as a splash mask, and segments of one length
     int q_block, kv_block, block_percent; // a random layout that includes the diagonal
     enum layout_heads layout_heads;
+    float dropout;
+    bool backward; // the call has gradients
 } scenario;
 
 scenario with_defaults(scenario s);

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from mpi4py import MPI
 
 import attnkit
@@ -20,6 +21,13 @@ np.testing.assert_allclose(whole, expected, atol=1e-5)
 
 last = attnkit.ring_attention(q[:, -1:], *own[1:], ring, kv_spans=spans, shared_queries=True)
 np.testing.assert_allclose(last, expected[:, -1:], atol=1e-5)
+
+options = {"causal": True, "dropout": 0.25, "seed": 7}
+inputs, shards = ([torch.tensor(x, requires_grad=True) for x in arrays] for arrays in ((q, k, v), own))
+attnkit.flash_attention(*inputs, **options).square().sum().backward()
+attnkit.ring_attention(*shards, ring, spans=spans, **options).square().sum().backward()
+for x, part in zip(inputs, shards, strict=True):
+    torch.testing.assert_close(part.grad, attnkit.shard(x.grad, spans), rtol=1e-4, atol=1e-4)
 
 with pytest.raises(attnkit.Error, match="expected an integer" if ring.rank == 1 else "rank 1"):
     attnkit.ring_attention(*own, ring, spans=spans, chunk="wide" if ring.rank == 1 else 8)

@@ -117,13 +117,6 @@ def test_bad_options_name_the_cause(options, message):
         attnkit.flash_attention(*random_qkv(), **options)
 
 
-def test_gradients_are_refused_not_dropped():
-    q, k, v = random_qkv()
-    out = attnkit.flash_attention(q.requires_grad_(), k, v)
-    with pytest.raises(attnkit.Error, match="no backward"):
-        out.sum().backward()
-
-
 def test_mixed_devices_are_refused(gpu):
     q, k, v = random_qkv(gpu)
     with pytest.raises(attnkit.Error, match="k is on cpu"):

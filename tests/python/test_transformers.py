@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers
@@ -47,6 +49,28 @@ def test_a_pretrained_model_gives_the_stock_tokens(pretrained, kernels, prompts,
         tokens.append(model.generate(**inputs, **options).tolist())
     assert tokens[0] == tokens[1]
     assert len(kernels) == 64 * model.config.num_hidden_layers
+
+
+def test_fine_tuning_follows_the_stock_loss(pretrained, kernels):
+    tokenizer, stock = pretrained
+    inputs = tokenizer(PROMPTS, return_tensors="pt", padding=True)
+    labels = inputs.input_ids.masked_fill(inputs.attention_mask.cumsum(1) < 2, -100)
+    losses = {"sdpa": [], "attnkit": []}
+    for attention, seen in losses.items():
+        model = copy.deepcopy(stock)  # it stays in eval mode, where no layer drops out
+        model.set_attn_implementation(attention)
+        for name, parameter in model.named_parameters():  # so that all learning goes through attention
+            parameter.requires_grad_(any(part in name for part in ("q_proj", "k_proj", "v_proj", "c_attn")))
+        optimizer = torch.optim.SGD(model.parameters(), lr=5e-3)
+        for _ in range(20):
+            optimizer.zero_grad()
+            loss = model(**inputs, labels=labels, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            seen.append(loss.item())
+    assert losses["attnkit"] == pytest.approx(losses["sdpa"], rel=2e-3)
+    assert losses["attnkit"][-1] < 0.8 * losses["attnkit"][0]
+    assert len(kernels) == 20 * stock.config.num_hidden_layers
 
 
 @pytest.mark.parametrize(

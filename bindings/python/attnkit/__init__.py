@@ -1,14 +1,15 @@
 """Attention kernels for CPUs and GPUs, over NumPy arrays, PyTorch tensors and anything else with DLPack."""
 
 from ._attention import (
-    AttentionOptions,
     attention_kernel,
     blocksparse_attention,
     flash_attention,
+    flash_attention_backward,
     ring_attention,
     splash_attention,
 )
 from ._library import Error
+from ._options import AttentionOptions
 from ._packing import pack, pad_to_block, unpack
 from ._ring import Ring, shard, unshard
 from ._serving import merge_attention, write_cache
@@ -23,6 +24,7 @@ __all__ = [
     "attention_kernel",
     "blocksparse_attention",
     "flash_attention",
+    "flash_attention_backward",
     "merge_attention",
     "pack",
     "pad_to_block",

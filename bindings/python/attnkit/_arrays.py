@@ -17,13 +17,13 @@ _BLOCK_VALUES = 32
 _BLOCK_BYTES = {TYPES["q8_0"]: 34, TYPES["q4_0"]: 18}
 
 
-def _is_torch(array: Array) -> bool:
+def is_torch(array: Array) -> bool:
     return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
 
 def _native(array: Array) -> Array:
     """The same memory as a NumPy array or a PyTorch tensor."""
-    if isinstance(array, np.ndarray) or _is_torch(array):
+    if isinstance(array, np.ndarray) or is_torch(array):
         return array
     if (
         array.__dlpack_device__()[0] == _DLPACK_CPU
@@ -37,7 +37,7 @@ def _native(array: Array) -> Array:
 
 
 def _device(array: Array) -> str:
-    return str(array.device) if _is_torch(array) else "cpu"
+    return str(array.device) if is_torch(array) else "cpu"
 
 
 class Call:
@@ -84,13 +84,13 @@ class Call:
             array = array.reshape(1)
         if array.ndim > MAX_RANK:
             raise Error(f"{name} has rank {array.ndim}; expected at most {MAX_RANK}")
-        size, is_torch = array.itemsize, _is_torch(array)
-        strides = [size * step for step in array.stride()] if is_torch else list(array.strides)
+        size, of_torch = array.itemsize, is_torch(array)
+        strides = [size * step for step in array.stride()] if of_torch else list(array.strides)
         dense_rows = dtype is not None or strides[-1] == size or array.shape[-1] <= 1
-        if output and not (is_torch or array.flags.writeable):
+        if output and not (of_torch or array.flags.writeable):
             raise Error(f"{name} is read-only")
         if not output and (not dense_rows or min(strides) < 0) and 0 not in array.shape:
-            return self.view(name, array.contiguous() if is_torch else array.copy(), dtype=dtype, stored_as=stored_as)
+            return self.view(name, array.contiguous() if of_torch else array.copy(), dtype=dtype, stored_as=stored_as)
         self._inputs.append(array)
 
         shape = list(array.shape)
@@ -105,7 +105,7 @@ class Call:
             if shape[-1] % block:
                 raise Error(f"{name} has rows of {shape[-1]} bytes; {stored_as} needs a multiple of {block}")
             shape[-1], strides[-1] = shape[-1] // block * _BLOCK_VALUES, block * strides[-1]
-        data = array.data_ptr() if is_torch else array.ctypes.data
+        data = array.data_ptr() if of_torch else array.ctypes.data
         return Tensor(data, code, array.ndim, tuple(shape), tuple(strides))
 
     def fill(self, args: ctypes.Structure, dtype: str | None, *, output: bool = False, **values: Any) -> None:
@@ -116,7 +116,7 @@ class Call:
 
     def new(self, shape: tuple[int, ...], dtype: str | None = None, *, zeroed: bool = False) -> Array:
         """A result, by default of the first array's type."""
-        if not _is_torch(self._first):
+        if not is_torch(self._first):
             if dtype == "bfloat16":
                 raise Error("NumPy has no bfloat16; pass PyTorch tensors")
             return (np.zeros if zeroed else np.empty)(shape, dtype or self._first.dtype)
@@ -140,7 +140,7 @@ class Call:
             namespace = getattr(self._given, "__array_namespace__", None)
             module = namespace() if namespace else sys.modules[type(self._given).__module__.partition(".")[0]]
             return module.from_dlpack(array) if hasattr(module, "from_dlpack") else array
-        if _is_torch(array) and (tracked := [x for x in self._inputs if getattr(x, "requires_grad", False)]):
+        if is_torch(array) and (tracked := [x for x in self._inputs if getattr(x, "requires_grad", False)]):
             from ._autograd import WithoutBackward
 
             return WithoutBackward.apply([array], *tracked)

@@ -86,6 +86,14 @@ class ShardArgs(ctypes.Structure):
     )
 
 
+class GradientArgs(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        *_fields(Tensor, "dout dlse dq dk dv dsinks dbias"),
+        *_fields(c_int32, "reproducible reserved"),
+    )
+
+
 class AttentionArgs(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -107,6 +115,11 @@ class AttentionArgs(ctypes.Structure):
         ("splash_mask", c_void_p),
         ("layout", POINTER(LayoutArgs)),
         ("ring", POINTER(RingArgs)),
+        ("dropout", c_float),
+        ("reserved", c_int32),
+        ("seed", c_uint64),
+        ("seed_offset", Tensor),
+        ("gradients", POINTER(GradientArgs)),
     )
 
 
@@ -153,6 +166,7 @@ class PadArgs(ctypes.Structure):
 _SIGNATURES: dict[str, list[Any]] = {
     "ak_context_create": [POINTER(ContextArgs), POINTER(c_void_p)],
     "ak_flash_attention": [c_void_p, POINTER(AttentionArgs)],
+    "ak_attention_backward": [c_void_p, POINTER(AttentionArgs)],
     "ak_attention_query": [c_void_p, POINTER(AttentionArgs), POINTER(c_uint64), POINTER(c_char_p)],
     "ak_write_cache": [c_void_p, POINTER(CacheArgs)],
     "ak_merge_attention": [c_void_p, POINTER(MergeArgs)],

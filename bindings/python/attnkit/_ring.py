@@ -4,12 +4,13 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from . import _library
 from ._arrays import Array, Call
-from ._library import MAX_SPANS, Error, RingArgs, ShardArgs, Span
+from ._library import MAX_SPANS, AttentionArgs, Error, RingArgs, ShardArgs, Span
 from ._values import choice, count, flag, integer
 
 Spans = Sequence[tuple[int, int]]
@@ -66,6 +67,29 @@ class Ring:
         _fill_spans(args.q_spans, "q_spans", q_spans)
         _fill_spans(args.kv_spans, "kv_spans", kv_spans)
         return args
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a call's shards lie in a ring."""
+
+    ring: Ring
+    spans: Spans
+    kv_spans: Spans | None
+    shared_queries: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.ring, Ring):
+            raise Error(f"ring is a {type(self.ring).__name__}; expected a Ring")
+
+    def args(self, call: Call) -> RingArgs:
+        kv_spans = self.spans if self.kv_spans is None else self.kv_spans
+        return self.ring._args(call, () if self.shared_queries else self.spans, kv_spans, self.shared_queries)
+
+    def refuse(self) -> None:
+        """Makes a call without tensors, which is refused on every rank, so that none waits for this one."""
+        args = AttentionArgs(ctypes.sizeof(AttentionArgs), ring=ctypes.pointer(self.ring._args(None)))
+        _library.load().ak_flash_attention(None, args)
 
 
 def _shard_args(call: Call, spans: Spans) -> ShardArgs:

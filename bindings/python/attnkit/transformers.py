@@ -6,8 +6,8 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from ._attention import AttentionOptions, flash_attention
-from ._library import Error
+from ._attention import flash_attention
+from ._options import AttentionOptions
 
 NAME = "attnkit"
 
@@ -28,9 +28,7 @@ def attention(
     **_others: Any,
 ) -> tuple[torch.Tensor, None]:
     """One layer's attention. The tensors are head-major, and grouped K and V are not repeated."""
-    if dropout:
-        raise Error(f"dropout is {dropout}; attnkit has none, so call model.eval()")
-    options = AttentionOptions(scale=scaling, softcap=softcap, bias=position_bias)
+    options = AttentionOptions(scale=scaling, softcap=softcap, bias=position_bias, dropout=dropout)
     if s_aux is not None:
         options["sinks"] = s_aux.float()
     if attention_mask is None:

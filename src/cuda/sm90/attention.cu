@@ -35,7 +35,7 @@ bool suits_tma(const ak_rows &rows, int size, int32_t type) {
 }
 
 const Kernel *choose(const ak_attention &p) {
-    if (!p.keys.max_length || !suits_tma(p.q, p.head_size, p.compute_type) ||
+    if (!p.keys.max_length || p.dropout.threshold || !suits_tma(p.q, p.head_size, p.compute_type) ||
         !suits_tma(p.k, p.head_size, p.compute_type) || !suits_tma(p.v, p.value_size, p.compute_type) ||
         !is_aligned(p.out, p.value_size))
         return nullptr;

@@ -9,5 +9,6 @@ namespace ak::sm90 {
 
 ak_status load_kernels(ak_error *error);
 extern const Prefill kPrefill;
+extern const BackwardKernels kBackward;
 
 } // namespace ak::sm90

@@ -1,0 +1,207 @@
+// Dropout and the backward pass.
+#include "harness/gradients.h"
+#include "ramp.h"
+
+#define CASE(title, b, sq, sk, hq, hkv, d, dv, ...)                                                                    \
+    {title, b, sq, sk, hq, hkv, d, dv, .backward = true, .features = __VA_ARGS__}
+
+static const scenario cases[] = {
+    // name, batch, q and kv length, q and kv heads, head and value size, features and other options
+    CASE("one value", 1, 1, 1, 1, 1, 1, 1, 0),
+    CASE("whole tiles", 1, 128, 192, 2, 2, 64, 64, WORKSPACE),
+    CASE("causal, grouped", 2, 150, 200, 4, 2, 128, 128, CAUSAL),
+    CASE("empty rows", 1, 200, 70, 2, 1, 64, 64, CAUSAL | SINKS),
+    CASE("head size 80", 1, 100, 140, 2, 2, 80, 80, HEAD_MAJOR | F32_OUT),
+    CASE("head size 192/128", 1, 100, 140, 1, 1, 192, 128, CAUSAL | BIAS),
+    CASE("head size 256", 1, 130, 100, 2, 1, 256, 256, 0),
+    CASE("values wider than keys", 1, 70, 90, 1, 1, 24, 200, 0),
+    CASE("odd sizes", 2, 67, 131, 3, 1, 17, 5, MISALIGNED),
+    CASE("long window", 1, 2500, 2500, 1, 1, 16, 16, CAUSAL | LEFT, .window_left = 40),
+    CASE("many query tiles", 1, 4300, 20, 2, 1, 16, 16, 0),
+    CASE("many key tiles", 1, 20, 4300, 1, 1, 16, 16, KV_VALID),
+    CASE("lengths", 4, 100, 150, 2, 1, 64, 64, CAUSAL | Q_LENGTHS | KV_LENGTHS | SINKS),
+    CASE("packed", 5, 150, 150, 2, 1, 64, 64, CAUSAL | PACKED | BIAS),
+    CASE("softcap and bias", 2, 100, 220, 2, 1, 32, 32, BIAS | BIAS_SCALE | KV_SCALES, .softcap = 1.5f),
+    CASE("positions", 1, 150, 200, 2, 1, 32, 32, CAUSAL | Q_POSITIONS | KV_POSITIONS | ALIBI),
+    CASE("segments", 2, 300, 300, 1, 1, 32, 32, SEGMENTS | MASK | KEY_LIMITS | Q_VALID),
+    CASE("splash", 1, 300, 300, 2, 1, 32, 32, SPLASH),
+    CASE("blocks", 1, 200, 300, 4, 2, 32, 32, LISTED, .q_block = 40, .kv_block = 48, .block_percent = 30),
+    CASE("dropout", 2, 140, 200, 2, 1, 128, 128, CAUSAL | SINKS | BIAS, .dropout = 0.3f),
+    CASE("all dropped", 1, 70, 70, 1, 1, 32, 32, 0, .dropout = 1),
+    CASE("f16 products", 1, 100, 140, 2, 1, 64, 64, CAUSAL, .k_type = AK_F16, .compute_type = AK_F16),
+};
+
+static void gradients_match_float64(void **state) {
+    for (size_t n = 0; n < COUNT(cases); n++)
+        EACH_FLOAT (type) {
+            if (is_emulated() && (n + type) % 3) continue; // each case in one type
+            scenario s = cases[n];
+            s.type = type;
+            check_scenario(s, n * 3 + type);
+        }
+}
+
+static void dbias_sums_along_any_axes(void **state) {
+    for (int axes = 0; axes < 16; axes++) {
+        scenario s = {"", 2, 70, 140, 2, 1, 16, .features = BIAS, .type = AK_F32, .backward = true};
+        ak_attention_args a = make_call(&memory, s, (uint64_t)axes);
+        ((ak_gradient_args *)a.gradients)->dbias = arena_tensor(
+            &memory, AK_F32, SHAPE(axes & 1 ? 1 : 2, axes & 2 ? 1 : 2, axes & 4 ? 1 : 70, axes & 8 ? 1 : 140));
+        must(arena_both_passes(&memory, &a));
+        assert_true(worst_gradient_error(&memory, &a) <= 1);
+        arena_free(&memory);
+    }
+}
+
+static void the_reference_notices_a_missing_key(void **state) {
+    EACH_FLOAT (type) {
+        scenario s = {"", 1, 20, 100, 1, 1, 64, .features = CAUSAL, .type = type, .backward = true};
+        ak_attention_args args = make_call(&memory, s, 1), shifted = args;
+        shifted.q_offset = -1;
+        must(arena_both_passes(&memory, &args));
+        attend(&shifted);
+        assert_true(query_gradient_error(&args, sequence_at(&args, 0), 3, 0) > 1);
+        assert_true(key_gradient_error(&args, sequence_at(&args, 0), 83, 0) > 1);
+    }
+}
+
+static ak_attention_args small_call(int head_size) {
+    return make_call(&memory, (scenario){"", 2, 5, 8, 4, 2, head_size, .type = AK_F32, .backward = true}, 1);
+}
+
+static void expect_zeros(const ak_tensor *t) {
+    const buffer *b = buffer_of(&memory, t->data);
+    for (int64_t n = 0; n < b->bytes / 4; n++) assert_true(((float *)b->host)[n] == 0);
+}
+
+static void a_side_without_tokens_gives_the_other_zeros(void **state) {
+    for (int keys = 0; keys < 2; keys++) {
+        ak_attention_args a = small_call(32);
+        ak_gradient_args *g = (ak_gradient_args *)a.gradients;
+        if (keys)
+            a.k.shape[1] = a.v.shape[1] = g->dk.shape[1] = g->dv.shape[1] = 0;
+        else
+            a.q.shape[1] = a.out.shape[1] = a.lse.shape[1] = g->dout.shape[1] = g->dlse.shape[1] = g->dq.shape[1] = 0;
+        must(arena_both_passes(&memory, &a));
+        expect_zeros(keys ? &g->dq : &g->dk), expect_zeros(keys ? &g->dq : &g->dv);
+    }
+}
+
+static void a_huge_bias_gives_finite_gradients(void **state) {
+    const double biases[] = {-1e9, -3e38};
+    for (size_t n = 0; n < COUNT(biases); n++) {
+        ak_attention_args a = small_call(32);
+        a.bias = tensor_of(AK_F32, SHAPE(1, 1, 1, 1), biases + n);
+        must(arena_both_passes(&memory, &a));
+        const ak_tensor *results[] = {&a.gradients->dq, &a.gradients->dk, &a.gradients->dv};
+        for (size_t r = 0; r < COUNT(results); r++)
+            for (int i = 0; i < 2 * 8 * 2 * 32; i++) assert_true(isfinite(((float *)results[r]->data)[i]));
+    }
+}
+
+static void reproducible_gives_the_same_bits(void **state) {
+    scenario s = {"", 2, 300, 300, 2, 1, 32, .features = CAUSAL | BIAS | SINKS, .type = AK_F32, .backward = true};
+    ak_attention_args runs[] = {make_call(&memory, s, 1), make_call(&memory, s, 1)};
+    for (size_t n = 0; n < COUNT(runs); n++) {
+        ((ak_gradient_args *)runs[n].gradients)->reproducible = 1;
+        must(arena_both_passes(&memory, &runs[n]));
+    }
+    for (int n = 0; n < memory.count / 2; n++)
+        assert_memory_equal(memory.buffers[n].host, memory.buffers[n + memory.count / 2].host, memory.buffers[n].bytes);
+}
+
+// With equal scores and V the identity, out shows which weights were kept.
+static ak_attention_args identity(int batch, int queries, int heads, float dropout) {
+    ak_attention_args a = ramp_of((scenario){"", batch, queries, CHANNELS, heads, .type = AK_F32});
+    for (int n = 0; n < batch * CHANNELS * heads * CHANNELS; n++)
+        ((float *)a.v.data)[n] = n % CHANNELS == n / CHANNELS / heads % CHANNELS;
+    a.dropout = dropout;
+    return a;
+}
+
+// The published answer of Philox-4x32-10 for a zero counter and key is 6627e8d5 e169c58d bc57ac4c 9b00dbd8.
+static void the_hash_is_philox(void **state) {
+    const int halves[] = {0xe8d5, 0x6627, 0xc58d, 0xe169, 0xac4c, 0xbc57, 0xdbd8, 0x9b00};
+    ak_attention_args a = identity(1, 1, 1, 0);
+    for (int n = 0; n < 16; n++) {
+        a.dropout = (float)(halves[n / 2] + n % 2) / 65536;
+        attend(&a);
+        expect_near(((float *)a.out.data)[n / 2], n % 2 ? 0 : 1.0 / CHANNELS / (1 - a.dropout), AK_F32);
+        expect_lse(&a, 0, 0, 0, log(CHANNELS));
+    }
+}
+
+static void dropout_keeps_its_share_independently(void **state) {
+    enum {
+        QUERIES = 128,
+        HEADS = 4,
+        SEQUENCE = QUERIES * HEADS * CHANNELS,
+        ALL = 3 * SEQUENCE,
+        SAMPLES = 2 * SEQUENCE
+    };
+    ak_attention_args a = identity(3, QUERIES, HEADS, 0.25f), reseeded = a;
+    reseeded.out = arena_tensor(&memory, AK_F32, 4, a.out.shape);
+    reseeded.seed = UINT64_C(1) << 32;
+    attend(&a), attend(&reseeded);
+    const float *first = a.out.data;
+    // Against itself, then the next key, hash, head, query, sequence and seed.
+    const float *others[] = {
+        first, first + 1, first + 8, first + CHANNELS, first + HEADS * CHANNELS, first + SEQUENCE, reseeded.out.data};
+    for (size_t other = 0; other < COUNT(others); other++) {
+        double both = 0, expected = other ? 0.75 * 0.75 : 0.75;
+        for (int n = 0; n < SAMPLES; n++) both += first[n] != 0 && others[other][n] != 0;
+        assert_true(fabs(both / SAMPLES - expected) < 0.01); // four deviations
+    }
+
+    a.seed = UINT32_MAX, a.seed_offset = tensor_of(AK_I32, SHAPE(2), VALUES(1, 0));
+    attend(&a);
+    assert_memory_equal(a.out.data, reseeded.out.data, ALL * sizeof(float));
+}
+
+// `change` spoils the arguments `a` or their gradients `g`.
+#define REFUSED(status, change, words)                                                                                 \
+    do {                                                                                                               \
+        ak_attention_args a = small_call(32);                                                                          \
+        ak_gradient_args *g = (ak_gradient_args *)a.gradients, valid = *g;                                             \
+        (change);                                                                                                      \
+        ak_attention_args twin = on_device(&memory, a);                                                                \
+        expect_message(ON_DEVICE(&memory, ak_attention_backward(context, &twin)), status, words);                      \
+        assert_true(is_wiped(&memory, &valid.dq) && is_wiped(&memory, &valid.dk) && is_wiped(&memory, &valid.dv));     \
+        arena_free(&memory);                                                                                           \
+    } while (0)
+
+static void bad_arguments_are_refused(void **state) {
+    REFUSED(AK_INVALID, a.gradients = NULL, "gradients is NULL");
+    REFUSED(AK_INVALID, a.lse = (ak_tensor){0}, "lse is missing");
+    REFUSED(AK_INVALID, g->dk = (ak_tensor){0}, "dk is missing");
+    REFUSED(AK_INVALID, g->dout.shape[1] = 4, "dout has shape");
+    REFUSED(AK_INVALID, g->dv.type = AK_F16, "dv has type f16");
+    REFUSED(AK_INVALID, g->dq.data = g->dout.data, "dq overlaps dout");
+    REFUSED(AK_INVALID, g->dsinks = arena_tensor(&memory, AK_F32, SHAPE(4)), "dsinks is given without sinks");
+    REFUSED(AK_INVALID, g->dbias = g->dq, "dbias is given without bias");
+    REFUSED(AK_INVALID, a.dropout = 1.5f, "dropout is 1.5");
+    REFUSED(AK_INVALID, a.dropout = -0.1f, "dropout is -0.1");
+    REFUSED(AK_INVALID, a.dropout = NAN, "dropout is nan");
+    REFUSED(AK_INVALID, a.seed_offset = arena_tensor(&memory, AK_I32, SHAPE(1)), "seed_offset has shape");
+    REFUSED(AK_UNSUPPORTED, (a.v.type = AK_FP8_E4M3, a.v.stride[3] = 1), "v is a quantised cache");
+    REFUSED(AK_UNSUPPORTED,
+            (a.page_table = tensor_of(AK_I32, SHAPE(2, 1), VALUES(0, 1)),
+             a.kv_lengths = tensor_of(AK_I32, SHAPE(2), VALUES(8, 8))),
+            "a paged cache is unsupported");
+    REFUSED(AK_UNSUPPORTED, a = small_call(257), "q has head size 257");
+    ak_attention_args twin = on_device(&memory, small_call(32));
+    expect_message(ak_flash_attention(context, &twin), AK_INVALID, "only ak_attention_backward");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {TEST(gradients_match_float64),
+                                       TEST(dbias_sums_along_any_axes),
+                                       TEST(the_reference_notices_a_missing_key),
+                                       TEST(a_side_without_tokens_gives_the_other_zeros),
+                                       TEST(a_huge_bias_gives_finite_gradients),
+                                       TEST(reproducible_gives_the_same_bits),
+                                       TEST(the_hash_is_philox),
+                                       TEST(dropout_keeps_its_share_independently),
+                                       TEST(bad_arguments_are_refused)};
+    return RUN_TESTS(tests);
+}
