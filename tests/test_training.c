@@ -60,7 +60,9 @@ static void the_reference_notices_a_missing_key(void **state) {
         shifted.q_offset = -1;
         must(arena_both_passes(&memory, &args));
         attend(&shifted);
-        assert_true(query_gradient_error(&args, sequence_at(&args, 0), 3, 0) > 1);
+        int noticed = 0; // a key of little weight may go unnoticed in its row
+        for (int i = 0; i < 20; i++) noticed += query_gradient_error(&args, sequence_at(&args, 0), i, 0) > 1;
+        assert_in_range(noticed, 10, 20);
         assert_true(key_gradient_error(&args, sequence_at(&args, 0), 83, 0) > 1);
     }
 }

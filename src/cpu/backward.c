@@ -5,7 +5,7 @@
 #include "cpu/threads.h"
 
 enum {
-    TASK_ROWS = 256, // five panels of them stay in L2
+    TASK_ROWS = 512, // five panels of them stay in L2
     TASKS_PER_THREAD = 4,
 };
 

@@ -40,6 +40,10 @@ DEVICE int lane_min(int x) { return __reduce_min_sync(kAllLanes, x); }
 DEVICE void hold_back_loads() {}
 // Likewise: what follows from the result is not worked out ahead of a loop.
 DEVICE float fresh(float x) { return x; }
+DEVICE int fresh(int x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
 
 // ---- Kernels that overlap ----
 

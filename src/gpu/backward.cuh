@@ -58,6 +58,7 @@ template <typename Products, int kWidth, bool kByKeys> struct Backward {
     };
 
     struct Shared {
+        ak_sequence sequence; // the registers are full of sums
         TileNotes notes;
         Side<kCell> own;
         Side<kStreamed> streamed[1]; // and one more where the job loads ahead
@@ -65,7 +66,7 @@ template <typename Products, int kWidth, bool kByKeys> struct Backward {
 
     const BackwardJob &job;
     const ak_attention &p;
-    ak_sequence s;
+    const ak_sequence &s;
     int kv_head;
 
     static DEVICE Shared &shared() { return *reinterpret_cast<Shared *>(dynamic_shared()); }
@@ -173,9 +174,11 @@ __global__ void MOST_REGISTERS(255, kBackwardThreads) backward(KERNEL_ARGUMENT B
         const ak_attention &p = job.problem.forward;
         Work work;
         if (!job.tiling.locate(job.tiled, kByKeys ? gridDim.x - 1 - blockIdx.x : blockIdx.x, work)) return;
-        int kv_head = kByKeys ? work.head : work.head / p.group;
-        Backward<Products, kWidth, kByKeys>{job, p, ak_sequence_at(&p, work.sequence.index), kv_head}.run(work.head,
-                                                                                                          work.token);
+        using Kernel = Backward<Products, kWidth, kByKeys>;
+        ak_sequence &s = Kernel::shared().sequence;
+        if (!threadIdx.x) s = ak_sequence_at(&p, work.sequence.index);
+        __syncthreads();
+        Kernel{job, p, s, kByKeys ? work.head : work.head / p.group}.run(work.head, work.token);
     }
 }
 

@@ -75,7 +75,7 @@ template <bool kByKeys, int kBlocks, bool kExact> struct BackwardRules {
 
     DEVICE void take_notes() const {
         const ak_sequence &s = sequence;
-        int n = threadIdx.x % kCell, word = threadIdx.x / kCell, i = at.i + n, j = at.j + 32 * word;
+        int n = threadIdx.x % kCell, word = threadIdx.x / kCell, i = fresh(at.i) + n, j = fresh(at.j) + 32 * word;
         if (n < kQueries && word < kKeys / 32) {
             ak_query query = i < s.q.length ? ak_query_at(&p, &s, i) : ak_query{};
             notes.q_positions[n] = query.position;

@@ -20,7 +20,7 @@ inline int first_lane(bool x) { return __builtin_ffsll(emulator::ballot(x)) - 1;
 inline void sync_lanes() { emulator::ballot(true); }
 
 inline void hold_back_loads() {}
-inline float fresh(float x) { return x; }
+template <typename T> T fresh(T x) { return x; }
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 
