@@ -40,7 +40,7 @@ def main() -> None:
             if int(facts["group_segment_fixed_size"]) > LDS_BYTES:
                 faults.append(f"{target} {name} has too much LDS")
             # A kernel whose tiles would not fit LDS compiles to nothing, and is never launched.
-            if not re.search(r"(forward|decode|scan)INS_\d+b?f16", name) or int(facts["vgpr_count"]) < 8:
+            if not re.search(r"(forward|decode|scan|WarpProducts)INS_\d+b?f16", name) or int(facts["vgpr_count"]) < 8:
                 continue
             hot[target] += 1
             if MATRIX_INSTRUCTIONS[target] not in bodies[name]:

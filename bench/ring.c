@@ -36,6 +36,7 @@ static ak_tensor move_shard(arena *memory, ak_tensor whole, const ak_span *spans
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     options o = parse_options(argc, argv);
+    if (o.shape.backward) return fputs("attnkit-bench-ring: --backward is not timed in a ring\n", stderr), 2;
     if (!o.context.threads) o.context.threads = 1;
     ak_context *own, *all;
     ak_transport *transport;

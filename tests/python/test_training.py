@@ -97,5 +97,5 @@ def test_what_has_no_gradient_says_so():
             result.sum().backward()
     with pytest.raises(attnkit.Error, match="seed is missing"):
         attnkit.flash_attention_backward(q, q, k, v, q, q[..., 0], dropout=0.5)
-    with pytest.raises(attnkit.Error, match="seed is 1.5"):
+    with pytest.raises(attnkit.Error, match=r"seed is 1\.5"):
         attnkit.flash_attention(q, k, v, dropout=0.5, seed=1.5)
