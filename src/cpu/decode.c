@@ -5,8 +5,10 @@
 enum {
     QUAD = 4, // query rows that go together
     KEYS_PER_VECTOR = VEC_LANES / QUAD,
-    STEP_KEYS = 32,
+    STEP_KEYS = 64,
     STEP_VECTORS = STEP_KEYS / KEYS_PER_VECTOR,
+    STREAMS = 4,    // memory delivers faster from several places at once than from one
+    NEAR_KEYS = 4,  // how far ahead rows move on from L2 to L1
     MOST_HEADS = 8, // they take turns over the same keys, which reads a token-major cache in order
 };
 
@@ -19,7 +21,7 @@ typedef struct quad {
 
 // One head's rows of K or V in a step, and the rows to prefetch. Spare ones repeat the last.
 typedef struct stream {
-    const char *rows[STEP_KEYS], *ahead[STEP_KEYS];
+    const char *rows[STEP_KEYS + NEAR_KEYS], *ahead[STEP_KEYS];
     int32_t type;
     int size;
 } stream;
@@ -32,12 +34,16 @@ static int64_t scratch_bytes(const ak_attention *p, int32_t rows, int32_t heads)
            (int64_t)(STEP_KEYS * row_bytes);
 }
 
-// The lines that hold 32 values.
-AK_INLINE void prefetch_block(int32_t type, const char *row, int channel) {
-    const char *start =
-        row + (size_t)((unsigned)channel / AK_BLOCK_VALUES) * (size_t)ak_row_bytes(type, AK_BLOCK_VALUES);
-    __builtin_prefetch(start, 0, 2);
-    if (type == AK_F32) __builtin_prefetch(start + 64, 0, 2);
+// Goes with reading the 32 values at `offset` in a key's row.
+AK_INLINE void prefetch_block(int32_t type, const stream *s, int key, size_t offset) {
+    for (size_t line = 0; line <= (type == AK_F32); line++) {
+        __builtin_prefetch(s->ahead[key] + offset + 64 * line, 0, 2);
+        __builtin_prefetch(s->rows[key + NEAR_KEYS] + offset + 64 * line, 0, 3);
+    }
+}
+
+AK_INLINE size_t block_offset(int32_t type, unsigned block) {
+    return block * (size_t)ak_row_bytes(type, AK_BLOCK_VALUES);
 }
 
 AK_INLINE void score_as(int32_t type, vec *scores, const float *q, const stream *k) {
@@ -46,8 +52,8 @@ AK_INLINE void score_as(int32_t type, vec *scores, const float *q, const stream 
         unrolled_for (int i = 0; i < VEC_LANES; i++) sums[i] = vec_splat(0);
         for (unsigned block = 0; block < (unsigned)k->size / AK_BLOCK_VALUES; block++)
             unrolled_for (int j = 0; j < KEYS_PER_VECTOR; j++) {
-                prefetch_block(type, k->ahead[first + j], (int)block * AK_BLOCK_VALUES);
-                const char *values = k->rows[first + j] + block * (size_t)ak_row_bytes(type, AK_BLOCK_VALUES);
+                prefetch_block(type, k, first + j, block_offset(type, block));
+                const char *values = k->rows[first + j] + block_offset(type, block);
                 unrolled_for (int d = 0; d < AK_BLOCK_VALUES; d += VEC_LANES) {
                     vec key = load_values(type, values, d);
                     unrolled_for (int r = 0; r < QUAD; r++)
@@ -68,11 +74,12 @@ AK_INLINE void add_channels(int32_t type, quad *u, vec keep, const float *weight
     vec sums[QUAD][PANEL_VECTORS];
     unrolled_for (int r = 0; r < QUAD; r++)
         unrolled_for (int n = 0; n < vectors; n++) sums[r][n] = vec_splat(0);
-    size_t offset = first / AK_BLOCK_VALUES * (size_t)ak_row_bytes(type, AK_BLOCK_VALUES);
+    size_t offset = block_offset(type, first / AK_BLOCK_VALUES);
     int within = vectors * VEC_LANES < AK_BLOCK_VALUES ? (int)(first % AK_BLOCK_VALUES) : 0;
     for (int j = 0; j < count; j++)
         unrolled_for (int n = 0; n < vectors; n++) {
-            if (n * VEC_LANES % AK_BLOCK_VALUES == 0) prefetch_block(type, v->ahead[j] + offset, n * VEC_LANES);
+            if (n * VEC_LANES % AK_BLOCK_VALUES == 0)
+                prefetch_block(type, v, j, offset + block_offset(type, (unsigned)n * VEC_LANES / AK_BLOCK_VALUES));
             vec value = load_values(type, v->rows[j] + offset, within + n * VEC_LANES);
             unrolled_for (int r = 0; r < QUAD; r++)
                 sums[r][n] = vec_fma(value, vec_splat(weights[j * QUAD + r]), sums[r][n]);
@@ -180,7 +187,11 @@ static void advance(cursor *c, const ak_attention_task *task, ak_range next) {
 static void open_stream(stream *s, const cursor *c, int head, int heads) {
     const char *const *ahead = head + 1 < heads ? c->now : c->next;
     int64_t offset = head * c->rows->head, offset_ahead = head + 1 < heads ? offset + c->rows->head : 0;
-    for (int j = 0; j < STEP_KEYS; j++) s->rows[j] = c->now[j] + offset, s->ahead[j] = ahead[j] + offset_ahead;
+    for (int j = 0; j < STEP_KEYS; j++) {
+        s->rows[j] = c->now[j] + offset;
+        s->ahead[j] = ahead[j % STREAMS * (STEP_KEYS / STREAMS) + j / STREAMS] + offset_ahead;
+    }
+    for (int j = 0; j < NEAR_KEYS; j++) s->rows[STEP_KEYS + j] = ahead[j] + offset_ahead;
     s->size = whole_blocks(c->size);
     s->type = s->size == c->size ? c->rows->type : AK_F32;
     for (int j = 0; j < STEP_KEYS && s->size != c->size; j++) {
