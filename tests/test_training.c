@@ -126,7 +126,8 @@ static void the_hash_is_philox(void **state) {
     const int halves[] = {0xe8d5, 0x6627, 0xc58d, 0xe169, 0xac4c, 0xbc57, 0xdbd8, 0x9b00};
     ak_attention_args a = identity(1, 1, 1, 0);
     for (int n = 0; n < 16; n++) {
-        a.dropout = (float)(halves[n / 2] + n % 2) / 65536;
+        int threshold = halves[n / 2] + n % 2;
+        a.dropout = (float)threshold / 65536;
         attend(&a);
         expect_near(((float *)a.out.data)[n / 2], n % 2 ? 0 : 1.0 / CHANNELS / (1 - a.dropout), AK_F32);
         expect_lse(&a, 0, 0, 0, log(CHANNELS));

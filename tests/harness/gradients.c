@@ -134,7 +134,7 @@ typedef struct entries {
 
 static entries entries_of(const ak_tensor *t) {
     int64_t count = t->data ? t->shape[0] * t->stride[0] / 4 : 0;
-    return (entries){t, count, calloc((size_t)count + 1, 2 * sizeof(double))};
+    return (entries){t, count, calloc((size_t)count + 1, sizeof(double[2]))};
 }
 
 static void add_entry(entries *e, const char *address, double value, double size) {
