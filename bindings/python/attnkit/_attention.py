@@ -94,7 +94,7 @@ def _attend(q: Array, k: Array, v: Array, options: AttentionOptions, placement: 
         # PyTorch's generators follow manual_seed, checkpointing and graph replays. Ranks must be given one seed.
         fresh = torch.randint(2**62, (1,), device="cpu" if placement else q.device) if torch else secrets.randbits(64)
         options = options | {"seed": fresh}
-    tracked = [x for x in (q, k, v, *options.values()) if is_torch(x) and x.requires_grad]
+    tracked = any(getattr(x, "requires_grad", False) for x in (q, k, v, *options.values()))
     if not (torch and tracked and torch.is_grad_enabled()):
         return _forward(q, k, v, options, placement)
     from ._autograd import attend
