@@ -1,6 +1,8 @@
 // Bad input gets a status and a message that names the field, and nothing is written.
 #include "fixture.h"
 
+#include <unistd.h>
+
 static ak_attention_args valid_call(unsigned features, int page_size) {
     scenario s = {"",
                   2,
@@ -170,7 +172,8 @@ static void bad_contexts(void **state) {
     expect_no_context((ak_context_args){.backend = 9}, AK_INVALID, "backend is 9");
     expect_no_context((ak_context_args){.device = 999}, AK_INVALID, "device is 999");
     expect_no_context((ak_context_args){.threads = -1}, AK_INVALID, "threads is -1");
-    expect_no_context((ak_context_args){.backend = AK_BACKEND_HIP}, AK_UNSUPPORTED, "hip");
+    bool has_amd_driver = is_emulated() || access("/dev/kfd", F_OK) == 0;
+    if (!has_amd_driver) expect_no_context((ak_context_args){.backend = AK_BACKEND_HIP}, AK_UNSUPPORTED, "hip");
     void *huge;
     expect_message(ak_allocate(context, UINT64_MAX, &huge), AK_OUT_OF_MEMORY, "bytes");
     setenv("ATTNKIT_BACKEND", "tpu", 1);

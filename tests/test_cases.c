@@ -85,10 +85,12 @@ static const scenario cases[] = {
     CASE("f32 products", 1, 70, 140, 2, 1, 64, 64, CAUSAL | F32_OUT, .compute_type = AK_F32),
 };
 
+static bool one_type_each;
+
 static void matches_float64(void **state) {
     scenario s = *(const scenario *)*state;
     EACH_FLOAT (type) {
-        if (is_emulated() && ((const scenario *)*state - cases + type) % 3) continue; // each case in one type
+        if (one_type_each && ((const scenario *)*state - cases + type) % 3) continue;
         s.type = type;
         check_scenario(s, (uint64_t)((const scenario *)*state - cases) * 3 + type);
     }
@@ -122,6 +124,7 @@ static void what_models_use_stays_on_the_hopper_kernel(void **state) {
 // An argument picks cases by name, with * and ? as wildcards.
 int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
+    one_type_each = is_emulated() && argc == 1;
     struct CMUnitTest tests[COUNT(cases) + 1] = {[COUNT(cases)] = TEST(what_models_use_stays_on_the_hopper_kernel)};
     for (size_t i = 0; i < COUNT(cases); i++)
         tests[i] = (struct CMUnitTest){cases[i].name, matches_float64, NULL, empty_memory, (void *)&cases[i]};
