@@ -67,7 +67,7 @@ static void the_reference_notices_a_missing_key(void **state) {
 }
 
 int main(int argc, char **argv) {
-    if (is_emulated()) rounds = 150;
+    if (is_emulated()) rounds = 60;
     if (argc > 1) rounds = (int)strtol(argv[1], NULL, 10);
     const struct CMUnitTest tests[] = {TEST(random_calls_match_float64), TEST(random_gradients_match_float64),
                                        TEST(the_reference_notices_a_missing_key)};

@@ -12,6 +12,7 @@ include_directories(include . ${src} ${PROJECT_SOURCE_DIR}/include)
 
 add_library(emulator STATIC machine.cpp matrix.cpp)
 target_compile_options(emulator PRIVATE -O3)
+set_source_files_properties(matrix.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all) # it touches only registers
 target_link_libraries(emulator PRIVATE harness)
 
 function(add_kernels name)
