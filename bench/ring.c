@@ -4,7 +4,9 @@
 
 #include <attnkit/mpi.h>
 #include <math.h>
+#include <sched.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { ROUNDS = 5, CHECKED_ROWS = 8 };
@@ -14,6 +16,13 @@ static void sleep_until_all_arrive(void) {
     MPI_Request barrier;
     MPI_Ibarrier(MPI_COMM_WORLD, &barrier);
     for (int done = 0; MPI_Test(&barrier, &done, MPI_STATUS_IGNORE), !done;) usleep(1000);
+}
+
+// mpirun binds a rank to its own cores. Rank 0 would crowd all ranks' threads onto those, and flatter the ring.
+static bool unbind(void) {
+    cpu_set_t every_core;
+    memset(&every_core, 0xff, sizeof every_core);
+    return sched_setaffinity(0, sizeof every_core, &every_core) == 0;
 }
 
 static double seconds_of(const ak_context *context, const ak_attention_args *args) {
@@ -37,6 +46,7 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     options o = parse_options(argc, argv);
     if (o.shape.backward) return fputs("attnkit-bench-ring: --backward is not timed in a ring\n", stderr), 2;
+    if (!unbind()) return perror("attnkit-bench-ring: sched_setaffinity"), 1;
     if (!o.context.threads) o.context.threads = 1;
     ak_context *own, *all;
     ak_transport *transport;
