@@ -6,6 +6,7 @@ project(attnkit VERSION ${version} DESCRIPTION "Attention kernels for CPUs and G
 
 option(ATTNKIT_CUDA "Build the CUDA module where a toolkit is found" ON)
 option(ATTNKIT_HIP "Build the HIP module where ROCm is found" ON)
+option(ATTNKIT_OPENMP "Run CPU calls on OpenMP's threads, and not only on those that the host lends" ON)
 option(ATTNKIT_EMULATOR "Also test the GPU kernels on the host, lane by lane" OFF)
 option(ATTNKIT_TESTS "Build the tests where cmocka is found" ${PROJECT_IS_TOP_LEVEL})
 option(ATTNKIT_TOOLS "Build the bench and the examples" ${PROJECT_IS_TOP_LEVEL})

@@ -1,4 +1,4 @@
-find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(Threads REQUIRED)
 
 add_library(attnkit SHARED
   dispatch/abi.c dispatch/attention.c dispatch/attention_args.c dispatch/cache.c dispatch/context.c
@@ -10,7 +10,16 @@ add_library(attnkit SHARED
 add_library(attnkit::attnkit ALIAS attnkit)
 attnkit_add_isa_sources(attnkit cpu/decode.c cpu/gradients.c cpu/isa.c cpu/prefill.c cpu/scan.c cpu/step.c)
 target_include_directories(attnkit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
-target_link_libraries(attnkit PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+target_link_libraries(attnkit PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
+if(ATTNKIT_OPENMP)
+  find_package(OpenMP COMPONENTS C)
+endif()
+if(ATTNKIT_OPENMP AND OpenMP_C_FOUND)
+  target_link_libraries(attnkit PRIVATE OpenMP::OpenMP_C)
+  target_link_options(attnkit PRIVATE LINKER:-z,now) # bound lazily, our calls might go to two OpenMP runtimes
+else()
+  message(STATUS "attnkit: OpenMP left out: CPU calls run on one thread, or on those that the host lends")
+endif()
 set_target_properties(attnkit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 list(JOIN ATTNKIT_ISAS ", " isa_names)
 message(STATUS "attnkit: CPU kernels for ${isa_names}")

@@ -47,6 +47,10 @@ foreach(name bad_input hosting packing serving sparse)
   add_gpu_tests(${name})
 endforeach()
 
+add_test_program(threads)
+add_test_on(threads cpu cpu ATTNKIT_BACKEND=cpu)
+add_test_on(hosting one-thread cpu ATTNKIT_BACKEND=cpu OMP_THREAD_LIMIT=1)
+
 add_test_program(formats)
 target_include_directories(test_formats PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_test_on(formats cpu cpu ATTNKIT_BACKEND=cpu)

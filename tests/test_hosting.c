@@ -2,6 +2,7 @@
 #include "fixture.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -53,9 +54,35 @@ static void a_call_inside_a_parallel_region(void **state) {
     for (int i = 0; i < 2; i++) assert_true(worst_error(&memory, &calls[i]) <= 1);
 }
 
+static void one_cpu_in_the_affinity_mask(void **state) {
+    if (on_gpu() || getenv("OMP_NUM_THREADS")) skip();
+    ak_context *eight, *unasked;
+    must(ak_context_create(&(ak_context_args){.struct_size = sizeof(ak_context_args), .threads = 8}, &eight));
+    ak_attention_args roaming = make_call(&memory, prefill, 1), pinned = make_call(&memory, prefill, 1);
+    cpu_set_t all, one = {0};
+    CPU_SET(sched_getcpu(), &one);
+    assert_int_equal(sched_getaffinity(0, sizeof all, &all), 0);
+    assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
+    must(ak_context_create(NULL, &unasked));
+    must(ak_flash_attention(eight, &pinned));
+    assert_int_equal(sched_setaffinity(0, sizeof all, &all), 0);
+    must(ak_flash_attention(eight, &roaming));
+    assert_memory_equal(roaming.out.data, pinned.out.data, out_bytes(&roaming));
+    assert_true(worst_error(&memory, &pinned) <= 1);
+    assert_non_null(strstr(ak_context_description(unasked), ", 1 thread"));
+    ak_context_destroy(eight), ak_context_destroy(unasked);
+}
+
+static void a_gpu_refuses_a_team(void **state) {
+    if (!on_gpu()) skip();
+    ak_attention_args args = make_call(&memory, prefill, 1);
+    args.team = &(ak_team){sizeof(ak_team), .count = 1};
+    expect_message(arena_attention(&memory, &args), AK_INVALID, "only a CPU context");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {TEST(threads_share_a_context_and_get_the_same_bits),
-                                       TEST(a_forked_child_gets_the_same_result),
-                                       TEST(a_call_inside_a_parallel_region)};
+                                       TEST(a_forked_child_gets_the_same_result), TEST(a_call_inside_a_parallel_region),
+                                       TEST(one_cpu_in_the_affinity_mask), TEST(a_gpu_refuses_a_team)};
     return RUN_TESTS(tests);
 }

@@ -100,7 +100,7 @@ static ak_status merge(const ak_attention_args *parts, int count, const ak_atten
         outs[n] = parts[n].out, lses[n] = parts[n].lse;
         TO_DEVICE(&memory, &outs[n], &lses[n]);
     }
-    ak_merge_args a = {sizeof a, count, outs, lses, whole->out, whole->lse, NULL};
+    ak_merge_args a = {sizeof a, count, outs, lses, whole->out, .lse = whole->lse};
     TO_DEVICE(&memory, &a.out, &a.lse);
     return ON_DEVICE(&memory, ak_merge_attention(context, &a));
 }

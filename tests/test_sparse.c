@@ -64,6 +64,17 @@ static void bad_layouts(void **state) {
     REFUSED(indices[1] = 0, "indices[0, 0, 0] lists block 0 twice");
 }
 
+static void a_repeat_is_found_among_far_apart_blocks(void **state) {
+    ak_attention_args a = ramp(AK_F32, 1, 1);
+    ak_layout_args *l = arena_layout(&memory, 1, 16);
+    a.k.shape[1] = a.v.shape[1] = 16 * 9000, a.k.stride[1] = a.v.stride[1] = 0, a.layout = l;
+    l->counts = tensor_of(AK_I32, SHAPE(1, 1, 1), VALUES(5));
+    l->indices = tensor_of(AK_I32, SHAPE(1, 1, 1, 5), VALUES(8999, 2048, 0, 4096, 8999));
+    expect_message(call(ak_blocksparse_attention, &a), AK_INVALID, "lists block 8999 twice");
+    ((int32_t *)l->indices.data)[4] = 8999 - 2048;
+    must(call(ak_blocksparse_attention, &a));
+}
+
 static void expect_no_mask(const ak_mask_piece *piece, ak_status status, const char *words) {
     ak_splash_mask *mask = NULL;
     ak_splash_args args = {sizeof args, 70, 70, 1, &piece};
@@ -114,7 +125,8 @@ static void a_million_tokens_compile(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {TEST(a_layout_is_not_ignored),
+    const struct CMUnitTest tests[] = {TEST(a_repeat_is_found_among_far_apart_blocks),
+                                       TEST(a_layout_is_not_ignored),
                                        TEST(a_stale_mask_is_refused),
                                        TEST(bad_layouts),
                                        TEST(bad_pieces),

@@ -79,12 +79,18 @@ typedef enum ak_backend {
     AK_BACKEND_HIP = 3,
 } ak_backend;
 
+// Calls work(job, n) once for each n below `count`, on any threads and in any order, and returns after the last.
+typedef void ak_parallel_for(void *user, int32_t count, void (*work)(void *job, int32_t n), void *job);
+
 typedef struct ak_context_args {
     uint64_t struct_size;
     int32_t backend; // an ak_backend
     int32_t device;  // the GPU's index
-    int32_t threads; // CPU threads; 0 takes OpenMP's default
+    int32_t threads; // CPU threads; by default OMP_NUM_THREADS, or the CPUs that this thread may run on
     int32_t checked; // a GPU context reports bad index tensors too, for a synchronisation in each call
+
+    ak_parallel_for *parallel_for; // optional: the host's threads, in place of OpenMP's
+    void *user;
 } ak_context_args;
 
 // A back end and a device. It never changes, so threads may share it. NULL is the default CPU context.
@@ -106,6 +112,17 @@ AK_API void ak_free_pinned(const ak_context *context, void *memory);
 // Copies in any direction between host and device, after the stream's earlier work, and waits for it.
 AK_API ak_status ak_copy(const ak_context *context, void *to, const void *from, uint64_t bytes, void *stream);
 AK_API ak_status ak_synchronize(const ak_context *context, void *stream);
+
+// Threads of the host that all make one CPU call, with the same arguments but for `index`, in place of the context's
+// threads. They share one workspace, sized by a query with the same `count`. All get the same status, and none returns
+// before the results are whole.
+typedef struct ak_team {
+    uint64_t struct_size;
+    int32_t index;
+    int32_t count;
+    void (*barrier)(void *user); // returns when all have called it, and lets each see what the others wrote
+    void *user;
+} ak_team;
 
 // ---- Sparsity ----
 
@@ -321,6 +338,8 @@ typedef struct ak_attention_args {
     uint64_t seed;                     // with a weight's place, it decides whether that is kept
     ak_tensor seed_offset;             // [2] i32, optional: the low and the high half of a number that is added to seed
     const ak_gradient_args *gradients; // makes these the arguments of a backward pass
+
+    const ak_team *team; // optional, and not in a ring
 } ak_attention_args;
 
 // Exact attention in linear memory. On a GPU it only enqueues work, so a graph can capture it.
@@ -355,6 +374,7 @@ typedef struct ak_cache_args {
     ak_tensor k_scale; // [Hkv] or [1] f32, optional: a key is divided by it
     ak_tensor v_scale;
     void *stream;
+    const ak_team *team;
 } ak_cache_args;
 
 // Stores new keys and values in the cache's type. Finite values beyond its range saturate.
@@ -368,6 +388,7 @@ typedef struct ak_merge_args {
     ak_tensor out;         // of any float type
     ak_tensor lse;         // optional
     void *stream;
+    const ak_team *team;
 } ak_merge_args;
 
 // Combines results over disjoint sets of keys into the result over them all. Give a sink to one part only.
@@ -415,6 +436,8 @@ typedef struct ak_ssd_args {
     ak_tensor states;              // of a step, in place
     ak_tensor state_indices;       // [B]. Negative: a scan starts from zero; a step gives zeros and touches nothing
     ak_tensor final_state_indices; // [B], or a step's [T] for the state after each token. Negative: not stored
+
+    const ak_team *team;
 } ak_ssd_args;
 
 AK_API ak_status ak_ssd_scan(const ak_context *context, const ak_ssd_args *args);

@@ -16,6 +16,9 @@ typedef struct ak_device {
     int64_t cache_bytes;  // a GPU's L2
     const void *state;    // the back end's own
     char description[320];
+    ak_parallel_for *parallel_for; // the host's, or NULL
+    void *user;
+    ak_team team; // its count is 0 unless this is a member's copy of the device
 } ak_device;
 
 // Where a call runs and reports.
@@ -24,7 +27,7 @@ typedef struct ak_call {
     void *stream;
     char *workspace; // as large as the plan asked, and aligned to AK_WORKSPACE_ALIGNMENT
     ak_error *error;
-    void (*progress)(void *ring); // optional: the CPU calls it now and then, on the calling thread
+    void (*progress)(void *ring); // optional: the CPU calls it now and then, on any of its threads
     void *ring;
 } ak_call;
 
@@ -45,7 +48,7 @@ typedef struct ak_plan {
 typedef struct ak_backend_table {
     // These two guard against a module from another build.
     const char *version;
-    size_t problem_bytes;
+    size_t struct_bytes;
 
     // Fills the device, given its index and the requested processors.
     ak_status (*open)(ak_device *device, ak_error *error);
@@ -69,6 +72,8 @@ typedef struct ak_backend_table {
     ak_status (*scan)(const ak_call *call, const ak_ssd *problem);
     ak_status (*step)(const ak_call *call, const ak_ssd *problem);
 } ak_backend_table;
+
+#define AK_STRUCT_BYTES (sizeof(ak_attention) + sizeof(ak_device))
 
 // The one symbol that a GPU module exports. It gives a table for each family of devices, and then NULL.
 typedef const ak_backend_table *ak_module_function(int family);

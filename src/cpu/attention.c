@@ -25,8 +25,9 @@ typedef struct job {
     int threads;
     int32_t task_rows;
     int64_t scratch_bytes, piece_floats;
-    int64_t scratch_offset, partials_offset, layout_offset, workspace_bytes;
-    char *workspace; // starts with the cut of each sequence, and one for the totals
+    int64_t cuts_offset, scratch_offset, partials_offset, layout_offset, workspace_bytes;
+    char *workspace;
+    cut *cuts; // of each sequence, and one for the totals
 } job;
 
 static const ak_cpu_kernel *kernel_for(const job *j, int32_t tokens) {
@@ -46,7 +47,7 @@ static int64_t most_partials(const job *j) {
 }
 
 static job plan_job(const ak_device *device, const ak_attention *p) {
-    job j = {.problem = p, .isa = device->state, .threads = device->processors};
+    job j = {.problem = p, .isa = device->state, .threads = device->processors, .workspace_bytes = AK_COUNTER_BYTES};
     const ak_cpu_kernel *prefill = j.isa->prefill, *decode = j.isa->decode;
     double rows = (double)p->queries.tokens * p->q_heads * (p->queries.starts.data ? 1 : p->batch);
     if (2 * rows * p->keys.max_length * (p->head_size + p->value_size) < AK_SERIAL_FLOPS) j.threads = 1;
@@ -63,7 +64,7 @@ static job plan_job(const ak_device *device, const ak_attention *p) {
                     AK_WORKSPACE_ALIGNMENT);
     j.piece_floats =
         (int64_t)ak_min(p->queries.max_length, SPLIT_TOKENS) * p->q_heads * ak_partial_floats(p->value_size);
-    ak_reserve(&j.workspace_bytes, ((int64_t)p->batch + 1) * (int64_t)sizeof(cut));
+    j.cuts_offset = ak_reserve(&j.workspace_bytes, ((int64_t)p->batch + 1) * (int64_t)sizeof(cut));
     j.scratch_offset = ak_reserve(&j.workspace_bytes, j.threads * j.scratch_bytes);
     j.partials_offset = ak_reserve(&j.workspace_bytes, most_partials(&j) * j.piece_floats * (int64_t)sizeof(float));
     j.layout_offset = ak_reserve(&j.workspace_bytes, ak_layout_words(&p->layout) * (int64_t)sizeof(uint64_t));
@@ -80,7 +81,9 @@ static int64_t row_runs(const job *j, const ak_sequence *s) {
 }
 
 // Only the pieces affect a sequence's bits, and with batch_invariant they follow from its own lengths.
-static void cut_sequences(const job *j, cut *cuts) {
+static void cut_sequences(void *opaque, int64_t task, int worker) {
+    const job *j = opaque;
+    cut *cuts = j->cuts;
     const ak_attention *p = j->problem;
     int64_t all_keys = 0;
     for (int32_t b = 0; b < p->batch; b++) {
@@ -105,7 +108,7 @@ static void cut_sequences(const job *j, cut *cuts) {
 }
 
 static const cut *cut_of_task(const job *j, int64_t task) {
-    const cut *low = (const cut *)j->workspace;
+    const cut *low = j->cuts;
     for (const cut *high = low + j->problem->batch; high - low > 1;) {
         const cut *middle = low + (high - low) / 2;
         *(middle->first_task <= task ? &low : &high) = middle;
@@ -127,9 +130,9 @@ static void store_row(const job *j, const ak_sequence *s, int32_t token, int32_t
 static void run_task(void *opaque, int64_t index, int worker) {
     const job *j = opaque;
     const ak_attention *p = j->problem;
-    if (!worker && j->call->progress) j->call->progress(j->call->ring);
+    if (j->call->progress) j->call->progress(j->call->ring);
     const cut *c = cut_of_task(j, index);
-    ak_attention_task task = {p, ak_sequence_at(p, (int32_t)(c - (const cut *)j->workspace)), .keys = {0, INT32_MAX}};
+    ak_attention_task task = {p, ak_sequence_at(p, (int32_t)(c - j->cuts)), .keys = {0, INT32_MAX}};
     const ak_sequence *s = &task.sequence;
     int64_t runs = row_runs(j, s), head_runs = ak_ceil_div(p->kv_heads, c->heads);
     index -= c->first_task;
@@ -173,7 +176,7 @@ static void merge_heads(const void *opaque, int64_t first, int64_t end) {
     const job *j = opaque;
     for (int64_t n = first; n < end; n++) {
         ak_place at = ak_place_of(n, 1, j->problem->q_heads);
-        const cut *c = (const cut *)j->workspace + at.batch;
+        const cut *c = j->cuts + at.batch;
         ak_sequence s = ak_sequence_at(j->problem, at.batch);
         for (int32_t token = 0; token < s.q.length && c->pieces > 1; token++) merge_row(j, c, &s, token, at.head);
     }
@@ -183,8 +186,8 @@ static void fill_words(const void *layout, int64_t first, int64_t end) {
     for (int64_t n = first; n < end; n++) ((const ak_layout *)layout)->bits[n] = ak_layout_word(layout, n);
 }
 
-void ak_cpu_fill_layout(int threads, const ak_layout *layout) {
-    ak_run_ranges(threads, ak_layout_words(layout), 64, fill_words, layout);
+void ak_cpu_fill_layout(const ak_call *call, const ak_layout *layout) {
+    ak_run_ranges(call, ak_layout_words(layout), 64, fill_words, layout);
 }
 
 ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *problem) {
@@ -195,13 +198,13 @@ ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *probl
 ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem) {
     ak_attention own = *problem;
     job j = plan_job(call->device, &own);
-    j.call = call, j.workspace = call->workspace;
+    j.call = call, j.workspace = call->workspace, j.cuts = (cut *)(j.workspace + j.cuts_offset);
     own.layout.bits = (uint64_t *)(j.workspace + j.layout_offset);
-    ak_cpu_fill_layout(j.threads, &own.layout);
-    cut *cuts = (cut *)j.workspace, *totals = cuts + problem->batch;
-    cut_sequences(&j, cuts);
-    ak_run_tasks(j.threads, totals->first_task, run_task, &j);
-    int64_t heads = (int64_t)problem->batch * problem->q_heads, bytes = totals->first_partial * j.piece_floats * 4;
-    if (bytes) ak_run_ranges(j.threads, heads, bytes / heads, merge_heads, &j);
+    ak_cpu_fill_layout(call, &own.layout);
+    ak_run_tasks(call, 1, 1, cut_sequences, &j);
+    cut totals = j.cuts[problem->batch]; // after the last phase, a team's next call may be using the workspace
+    ak_run_tasks(call, j.threads, totals.first_task, run_task, &j);
+    int64_t heads = (int64_t)problem->batch * problem->q_heads, bytes = totals.first_partial * j.piece_floats * 4;
+    if (bytes) ak_run_ranges(call, heads, bytes / heads, merge_heads, &j);
     return AK_OK;
 }

@@ -42,7 +42,7 @@ static ak_status open_cpu(ak_device *device, ak_error *error) {
     while (device->level < highest && isas[device->level + 1].available()) device->level++;
     const ak_cpu_isa *isa = isas[device->level].kernels;
     device->state = isa;
-    if (!device->processors) device->processors = ak_default_threads();
+    device->processors = ak_thread_count(device);
     snprintf(device->description, sizeof device->description, "CPU, %s, %d thread%s", isa->name, device->processors,
              device->processors == 1 ? "" : "s");
     return AK_OK;

@@ -26,7 +26,7 @@ static ak_rows take_floats(job *j, char *workspace, const ak_side *side, int32_t
 }
 
 static void plan_job(job *j, const ak_device *device, const ak_backward *g, char *workspace) {
-    *j = (job){*g, device->state, .threads = device->processors};
+    *j = (job){*g, device->state, .threads = device->processors, .workspace_bytes = AK_COUNTER_BYTES};
     ak_attention *p = &j->problem.forward;
     j->scratch_bytes = ak_round_up(j->isa->backward->scratch_bytes(p, TASK_ROWS), AK_WORKSPACE_ALIGNMENT);
     j->scratch = ak_take(workspace, &j->workspace_bytes, j->threads * j->scratch_bytes);
@@ -117,7 +117,7 @@ static void run_task(void *opaque, int64_t index, int worker) {
         int64_t end = (int64_t)rows->sequence.q.length * p->group;
         for (rows->kv_head = first.token; rows->kv_head < p->kv_heads; rows->kv_head += j->head_tasks)
             for (int64_t run = first.head; run * TASK_ROWS < end; run += j->parts) {
-                if (!worker && j->call->progress) j->call->progress(j->call->ring);
+                if (j->call->progress) j->call->progress(j->call->ring);
                 rows->first_row = run * TASK_ROWS, rows->rows = (int32_t)ak_min64(TASK_ROWS, end - rows->first_row);
                 j->isa->backward->run(&task, j->scratch + worker * j->scratch_bytes);
             }
@@ -156,10 +156,10 @@ ak_status ak_cpu_backward(const ak_call *call, const ak_backward *problem) {
     cut_tasks(&j);
     const ak_attention *p = &j.problem.forward;
     int32_t heads = ak_max(ak_max(p->q_heads, p->kv_heads), 1); // a broadcast dbias needs clearing even without any
-    ak_cpu_fill_layout(j.threads, &p->layout);
-    ak_run_tasks(j.threads, heads, begin_head, &j);
+    ak_cpu_fill_layout(call, &p->layout);
+    ak_run_tasks(call, j.threads, heads, begin_head, &j);
     for (; j.phase < j.parts; j.phase++)
-        ak_run_tasks(j.threads, (int64_t)j.sequence_tasks * j.head_tasks * j.parts, run_task, &j);
-    ak_run_tasks(j.threads, heads, finish_head, &j);
+        ak_run_tasks(call, j.threads, (int64_t)j.sequence_tasks * j.head_tasks * j.parts, run_task, &j);
+    ak_run_tasks(call, j.threads, heads, finish_head, &j);
     return AK_OK;
 }

@@ -14,4 +14,4 @@ ak_plan ak_cpu_plan_scan(const ak_device *device, const ak_ssd *problem);
 ak_status ak_cpu_scan(const ak_call *call, const ak_ssd *problem);
 ak_status ak_cpu_step(const ak_call *call, const ak_ssd *problem);
 
-void ak_cpu_fill_layout(int threads, const ak_layout *layout);
+void ak_cpu_fill_layout(const ak_call *call, const ak_layout *layout);

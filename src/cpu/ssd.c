@@ -3,14 +3,14 @@
 #include "cpu/operations.h"
 #include "cpu/threads.h"
 
-enum { TASK_STATE_BYTES = 256 << 10, TASKS_PER_THREAD = 2, SERIAL_FLOPS = 1 << 19 };
+enum { TASK_STATE_BYTES = 256 << 10, TASKS_PER_THREAD = 2 };
 
 typedef struct job {
     const ak_ssd *problem;
     const ak_ssd_kernel *kernel;
     int64_t panels, each, shares; // of a group, of a task, and the tasks of a group
     int64_t scratch_bytes;
-    char *workspace;
+    char *scratch;
 } job;
 
 static job plan_job(const ak_device *device, const ak_ssd *p) {
@@ -32,25 +32,25 @@ static void run_task(void *opaque, int64_t index, int worker) {
     int64_t first = at.head * j->panels / j->shares, end = (at.head + 1) * j->panels / j->shares;
     if (ak_restarts_at(p, at.batch))
         j->kernel->scan(&(ak_scan_task){p, at.batch, at.token, (int32_t)(end - first), first},
-                        j->workspace + worker * j->scratch_bytes);
+                        j->scratch + worker * j->scratch_bytes);
 }
 
 ak_plan ak_cpu_plan_scan(const ak_device *device, const ak_ssd *p) {
     job j = plan_job(device, p);
-    return (ak_plan){j.kernel->name, device->processors * j.scratch_bytes};
+    return (ak_plan){j.kernel->name, AK_COUNTER_BYTES + device->processors * j.scratch_bytes};
 }
 
 ak_status ak_cpu_scan(const ak_call *call, const ak_ssd *p) {
     job j = plan_job(call->device, p);
-    j.workspace = call->workspace;
-    bool small = 4.0 * (p->cuts.tokens + 16.0 * p->chunks) * p->heads * p->head_size * p->state_size < SERIAL_FLOPS;
-    ak_run_tasks(small ? 1 : call->device->processors, (int64_t)p->chunks * (p->heads / p->group) * j.shares, run_task,
-                 &j);
+    j.scratch = call->workspace + AK_COUNTER_BYTES;
+    bool small = 4.0 * (p->cuts.tokens + 16.0 * p->chunks) * p->heads * p->head_size * p->state_size < AK_SERIAL_FLOPS;
+    ak_run_tasks(call, small ? 1 : call->device->processors, (int64_t)p->chunks * (p->heads / p->group) * j.shares,
+                 run_task, &j);
     return AK_OK;
 }
 
 ak_status ak_cpu_step(const ak_call *call, const ak_ssd *p) {
-    ak_run_ranges(call->device->processors, (int64_t)p->batch * p->heads, (int64_t)p->head_size * p->state_size * 4,
+    ak_run_ranges(call, (int64_t)p->batch * p->heads, (int64_t)p->head_size * p->state_size * 4,
                   ((const ak_cpu_isa *)call->device->state)->ssd->step, p);
     return AK_OK;
 }

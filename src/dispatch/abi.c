@@ -19,7 +19,16 @@ AT(ak_context_args, backend, 8);
 AT(ak_context_args, device, 12);
 AT(ak_context_args, threads, 16);
 AT(ak_context_args, checked, 20);
-SIZE(ak_context_args, 24);
+AT(ak_context_args, parallel_for, 24);
+AT(ak_context_args, user, 32);
+SIZE(ak_context_args, 40);
+
+AT(ak_team, struct_size, 0);
+AT(ak_team, index, 8);
+AT(ak_team, count, 12);
+AT(ak_team, barrier, 16);
+AT(ak_team, user, 24);
+SIZE(ak_team, 32);
 
 AT(ak_mask_piece, struct_size, 0);
 AT(ak_mask_piece, kind, 8);
@@ -143,7 +152,8 @@ AT(ak_attention_args, reserved, 2044);
 AT(ak_attention_args, seed, 2048);
 AT(ak_attention_args, seed_offset, 2056);
 AT(ak_attention_args, gradients, 2136);
-SIZE(ak_attention_args, 2144);
+AT(ak_attention_args, team, 2144);
+SIZE(ak_attention_args, 2152);
 
 AT(ak_cache_args, struct_size, 0);
 AT(ak_cache_args, k, 8);
@@ -154,7 +164,8 @@ AT(ak_cache_args, slots, 328);
 AT(ak_cache_args, k_scale, 408);
 AT(ak_cache_args, v_scale, 488);
 AT(ak_cache_args, stream, 568);
-SIZE(ak_cache_args, 576);
+AT(ak_cache_args, team, 576);
+SIZE(ak_cache_args, 584);
 
 AT(ak_merge_args, struct_size, 0);
 AT(ak_merge_args, count, 8);
@@ -163,7 +174,8 @@ AT(ak_merge_args, lses, 24);
 AT(ak_merge_args, out, 32);
 AT(ak_merge_args, lse, 112);
 AT(ak_merge_args, stream, 192);
-SIZE(ak_merge_args, 200);
+AT(ak_merge_args, team, 200);
+SIZE(ak_merge_args, 208);
 
 AT(ak_ssd_args, struct_size, 0);
 AT(ak_ssd_args, x, 8);
@@ -194,7 +206,8 @@ AT(ak_ssd_args, raw_states, 1256);
 AT(ak_ssd_args, states, 1336);
 AT(ak_ssd_args, state_indices, 1416);
 AT(ak_ssd_args, final_state_indices, 1496);
-SIZE(ak_ssd_args, 1576);
+AT(ak_ssd_args, team, 1576);
+SIZE(ak_ssd_args, 1584);
 
 AT(ak_pack_args, struct_size, 0);
 AT(ak_pack_args, padded, 8);

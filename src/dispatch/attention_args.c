@@ -165,9 +165,10 @@ ak_status ak_read_attention(ak_attention_request *r, const ak_context *context, 
     r->context = context;
     r->problem = (ak_attention){.batch_invariant = r->args.batch_invariant};
     r->operands.count = 0;
-    if (r->args.ring && (r->args.splash_mask || r->args.layout || ak_given(&r->args.page_table) ||
+    if (r->args.ring && (r->args.splash_mask || r->args.layout || r->args.team || ak_given(&r->args.page_table) ||
                          ak_given(&r->args.cu_seqlens_q) || ak_given(&r->args.cu_seqlens_k)))
-        return AK_REFUSE(AK_UNSUPPORTED, "a ring takes no splash_mask, layout, page_table or cu_seqlens");
+        return AK_REFUSE(AK_UNSUPPORTED, "a ring takes no splash_mask, layout, team, page_table or cu_seqlens");
+    AK_TRY(ak_join_team(&r->context, r->args.team, &r->of_team));
     AK_TRY(read_rows(&r->args, &r->operands, &r->problem));
     AK_TRY(read_sequences(&r->args, &r->operands, &r->problem));
     AK_TRY(read_scores(&r->args, &r->operands, &r->problem));

@@ -6,6 +6,7 @@
 // The operands point into the copies of the caller's structs.
 typedef struct ak_attention_request {
     const ak_context *context;
+    ak_context of_team;
     ak_attention_args args;
     ak_layout_args layout;
     ak_gradient_args gradients;

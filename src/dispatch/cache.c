@@ -48,8 +48,9 @@ ak_status ak_write_cache(const ak_context *context, const ak_cache_args *given) 
     ak_cache_args args;
     ak_operands operands = {0};
     ak_cache_write problem;
-    AK_TRY(ak_resolve_context(&context));
+    ak_context of_team;
     AK_TRY(ak_read_args(&args, sizeof args, given));
+    AK_TRY(ak_join_team(&context, args.team, &of_team));
     AK_TRY(make_write(&args, &operands, &problem));
     AK_TRY(ak_check_memory(context, &operands));
     if (!problem.batch || !problem.tokens || !problem.heads) return AK_OK;

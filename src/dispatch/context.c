@@ -16,6 +16,7 @@ static ak_status open_backend(ak_backend backend, const ak_context_args *args, a
     *context = (ak_context){.backend = backend, .table = &ak_cpu_table, .checked = args->checked};
     context->device.index = args->device;
     context->device.processors = args->threads;
+    context->device.parallel_for = args->parallel_for, context->device.user = args->user;
     if (backend != AK_BACKEND_CPU) return ak_open_module(backend_names[backend], &context->device, &context->table);
     return context->table->open(&context->device, ak_thread_error());
 }
@@ -84,6 +85,23 @@ ak_status ak_resolve_context(const ak_context **context) {
     *context = &fallback.context;
     if (fallback.status != AK_OK) *ak_thread_error() = fallback.error;
     return fallback.status;
+}
+
+ak_status ak_join_team(const ak_context **context, const ak_team *given, ak_context *room) {
+    AK_TRY(ak_resolve_context(context));
+    if (!given) return AK_OK;
+    AK_REQUIRE((*context)->backend == AK_BACKEND_CPU, "team is given; only a CPU context takes it");
+    *room = **context;
+    ak_team *team = &room->device.team;
+    AK_TRY(ak_read_args(team, sizeof *team, given));
+    AK_REQUIRE(team->count >= 1 && team->count <= MAX_THREADS, "the team's count is %d; expected 1 to %d", team->count,
+               MAX_THREADS);
+    AK_REQUIRE(team->index >= 0 && team->index < team->count, "the team's index is %d; expected 0 to %d", team->index,
+               team->count - 1);
+    AK_REQUIRE(team->barrier || team->count == 1, "the team's barrier is NULL");
+    room->device.processors = team->count;
+    *context = room;
+    return AK_OK;
 }
 
 ak_call ak_call_on(const ak_context *context, void *stream) {

@@ -22,6 +22,19 @@ void ak_close_mirror(ak_mirror *mirror) {
     while (mirror->count) free(mirror->copies[--mirror->count]);
 }
 
+int64_t *ak_claim(ak_claims *c, int32_t id) {
+    int64_t end = c->first + (int64_t)AK_COUNT(c->by);
+    if (id >= end) c->next = ak_min64(c->next, id);
+    c->elsewhere = 0;
+    return id >= c->first && id < end ? &c->by[id - c->first] : &c->elsewhere;
+}
+
+bool ak_next_window(ak_claims *c) {
+    if (c->next == INT64_MAX) return false;
+    *c = (ak_claims){.first = c->next, .next = INT64_MAX};
+    return true;
+}
+
 ak_status ak_check_side(const ak_side *side, int32_t batch, const char *starts, const char *lengths,
                         const char *bound) {
     for (int32_t b = 0; b < batch && ak_is_ragged(side); b++) {

@@ -29,6 +29,17 @@ static inline ak_status ak_mirror_table(ak_mirror *mirror, ak_table *table) {
 }
 void ak_close_mirror(ak_mirror *mirror);
 
+// Who has claimed each block or slot. A check runs once for each window of ids, and so needs no memory of its own.
+typedef struct ak_claims {
+    int64_t first, next; // of this window, and the least id met beyond it
+    int64_t elsewhere, by[2048];
+} ak_claims;
+
+// The claimant of an id, or 0. Claims outside the window are forgotten.
+int64_t *ak_claim(ak_claims *claims, int32_t id);
+// Start with `next` at 0.
+bool ak_next_window(ak_claims *claims);
+
 // The texts name the fields, for messages.
 ak_status ak_check_side(const ak_side *side, int32_t batch, const char *starts, const char *lengths, const char *bound);
 ak_status ak_check_attention_indices(ak_mirror *mirror, ak_attention problem);

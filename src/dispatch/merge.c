@@ -39,8 +39,9 @@ ak_status ak_merge_attention(const ak_context *context, const ak_merge_args *giv
     ak_operands operands = {0};
     part_names names[AK_MAX_PARTS];
     ak_merge problem;
-    AK_TRY(ak_resolve_context(&context));
+    ak_context of_team;
     AK_TRY(ak_read_args(&args, sizeof args, given));
+    AK_TRY(ak_join_team(&context, args.team, &of_team));
     AK_TRY(make_merge(&args, &operands, names, &problem));
     AK_TRY(ak_check_memory(context, &operands));
     if (!problem.batch || !problem.tokens || !problem.heads) return AK_OK;

@@ -26,7 +26,7 @@ ak_status ak_open_module(const char *name, ak_device *device, const ak_backend_t
     if (!table_of) return AK_REFUSE(AK_UNSUPPORTED, "the %s module did not load: %s", name, dlerror());
     ak_status status = AK_UNSUPPORTED;
     for (int family = 0; status == AK_UNSUPPORTED && (*table = table_of(family)); family++) {
-        if (strcmp((*table)->version, AK_VERSION) != 0 || (*table)->problem_bytes != sizeof(ak_attention))
+        if (strcmp((*table)->version, AK_VERSION) != 0 || (*table)->struct_bytes != AK_STRUCT_BYTES)
             return AK_REFUSE(AK_UNSUPPORTED, "the %s module (%s) is from another build than the library (%s)", name,
                              (*table)->version, AK_VERSION);
         status = (*table)->open(device, ak_thread_error());

@@ -4,8 +4,6 @@
 #include "dispatch/fields.h"
 #include "dispatch/splash.h"
 
-#include <stdlib.h>
-
 ak_status ak_read_splash(const ak_context *context, const ak_splash_mask *mask, ak_shape pairs, ak_splash *splash) {
     const ak_compiled_mask *m = &mask->host;
     AK_REQUIRE(mask->context.backend == context->backend && mask->context.device.index == context->device.index,
@@ -51,8 +49,8 @@ ak_status ak_read_layout(const ak_layout_args *args, ak_operands *operands, ak_s
     return AK_OK;
 }
 
-// `listed_in` tells for each block the last row that listed it, counted from 1.
-static ak_status check_lists(const ak_layout *l, int64_t *listed_in) {
+// A block is claimed by the last row that listed it, counted from 1.
+static ak_status check_lists(const ak_layout *l, ak_claims *claims) {
     for (int64_t row = 0; row < (int64_t)l->batch * l->heads * l->rows; row++) {
         ak_place at = ak_place_of(row, l->heads, l->rows);
         int32_t b = at.batch, head = at.token, r = at.head,
@@ -63,8 +61,9 @@ static ak_status check_lists(const ak_layout *l, int64_t *listed_in) {
             int32_t block = *(const int32_t *)(ak_pair_row(&l->blocks, b, head, r) + n * l->blocks.key);
             AK_REQUIRE(block >= 0 && block < l->key_blocks, "indices[%d, %d, %d, %d] is %d; expected 0 to %d", b, head,
                        r, n, block, l->key_blocks - 1);
-            AK_REQUIRE(listed_in[block] != row + 1, "indices[%d, %d, %d] lists block %d twice", b, head, r, block);
-            listed_in[block] = row + 1;
+            AK_REQUIRE(*ak_claim(claims, block) != row + 1, "indices[%d, %d, %d] lists block %d twice", b, head, r,
+                       block);
+            *ak_claim(claims, block) = row + 1;
         }
     }
     return AK_OK;
@@ -74,10 +73,6 @@ ak_status ak_check_layout_indices(ak_mirror *mirror, ak_layout layout) {
     if (layout.blocks.type != AK_I32 || !layout.batch || !layout.heads || !layout.rows) return AK_OK;
     AK_TRY(ak_mirror_data(mirror, &layout.counts.data));
     if (layout.columns) AK_TRY(ak_mirror_data(mirror, &layout.blocks.data));
-    int64_t *listed_in = calloc((size_t)layout.key_blocks + 1, sizeof *listed_in);
-    if (!listed_in)
-        return AK_REFUSE(AK_OUT_OF_MEMORY, "no memory to check a layout of %d key blocks", layout.key_blocks);
-    ak_status status = check_lists(&layout, listed_in);
-    free(listed_in);
-    return status;
+    for (ak_claims claims = {.next = 0}; ak_next_window(&claims);) AK_TRY(check_lists(&layout, &claims));
+    return AK_OK;
 }

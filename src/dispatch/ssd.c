@@ -5,6 +5,7 @@
 
 typedef struct request {
     const ak_context *context;
+    ak_context of_team;
     ak_ssd_args args;
     ak_operands operands;
     ak_ssd problem;
@@ -13,8 +14,8 @@ typedef struct request {
 } request;
 
 static ak_status read_request(request *r, const ak_context *context, const ak_ssd_args *args, bool step) {
-    AK_TRY(ak_resolve_context(&context));
     AK_TRY(ak_read_args(&r->args, sizeof r->args, args));
+    AK_TRY(ak_join_team(&context, r->args.team, &r->of_team));
     r->context = context;
     r->operands.count = 0;
     return (step ? ak_make_step : ak_make_scan)(&r->args, &r->operands, &r->problem);

@@ -2,8 +2,6 @@
 
 #include "dispatch/fields.h"
 
-#include <stdlib.h>
-
 static ak_status check_size(const char *name, const char *what, int32_t size) {
     if (size >= 1 && size <= AK_MAX_SSD_SIZE) return AK_OK;
     return AK_REFUSE(size ? AK_UNSUPPORTED : AK_INVALID, "%s has %s size %d; expected 1 to %d", name, what, size,
@@ -142,7 +140,7 @@ static ak_status check_entries(const char *name, const ak_table *table, int32_t 
 }
 
 // No two sequences may write one slot, and in a step, which works in place, none may write what another reads.
-static ak_status check_writers(const ak_ssd *p, int32_t *writer) {
+static ak_status check_writers(const ak_ssd *p, ak_claims *writers) {
     bool step = !p->chunks;
     for (int32_t b = 0; b < p->batch; b++) {
         int32_t source = ak_int_at(&p->initial.indices, 0, b, b);
@@ -151,16 +149,16 @@ static ak_status check_writers(const ak_ssd *p, int32_t *writer) {
             AK_REQUIRE(slot < p->final.slots, "final_state_indices has %d for sequence %d; expected at most %d", slot,
                        b, p->final.slots - 1);
             if (slot < 0) continue;
-            AK_REQUIRE(!writer[slot] || writer[slot] == b + 1, "%s gives slot %d to sequences %d and %d",
-                       p->final.indices.data ? "final_state_indices" : "state_indices", slot, writer[slot] - 1, b);
-            writer[slot] = b + 1;
+            int32_t writer = (int32_t)*ak_claim(writers, slot);
+            AK_REQUIRE(!writer || writer == b + 1, "%s gives slot %d to sequences %d and %d",
+                       p->final.indices.data ? "final_state_indices" : "state_indices", slot, writer - 1, b);
+            *ak_claim(writers, slot) = b + 1;
         }
     }
     for (int32_t b = 0; b < p->batch && step; b++) {
-        int32_t slot = ak_int_at(&p->initial.indices, 0, b, b);
-        AK_REQUIRE(slot < 0 || !writer[slot] || writer[slot] == b + 1,
-                   "final_state_indices lets sequence %d write slot %d, which sequence %d reads", writer[slot] - 1,
-                   slot, b);
+        int32_t slot = ak_int_at(&p->initial.indices, 0, b, b), writer = (int32_t)*ak_claim(writers, slot);
+        AK_REQUIRE(!writer || writer == b + 1,
+                   "final_state_indices lets sequence %d write slot %d, which sequence %d reads", writer - 1, slot, b);
     }
     return AK_OK;
 }
@@ -172,9 +170,6 @@ ak_status ak_check_ssd_indices(ak_mirror *mirror, ak_ssd p) {
     AK_TRY(check_entries("seq_idx", &p.owners, p.chunks, 0, p.batch));
     AK_TRY(check_entries("last_chunk_indices", &p.last_chunks, p.batch, 0, p.chunks));
     AK_TRY(check_entries("state_indices", &p.initial.indices, p.batch, INT32_MIN, p.initial.slots));
-    int32_t *writer = calloc((size_t)p.final.slots + 1, sizeof *writer);
-    if (!writer) return AK_REFUSE(AK_OUT_OF_MEMORY, "no memory to check a pool of %d slots", p.final.slots);
-    ak_status status = check_writers(&p, writer);
-    free(writer);
-    return status;
+    for (ak_claims writers = {.next = 0}; ak_next_window(&writers);) AK_TRY(check_writers(&p, &writers));
+    return AK_OK;
 }

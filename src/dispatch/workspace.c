@@ -14,6 +14,8 @@ ak_status ak_list_workspace(ak_workspace *w, ak_operands *operands) {
 }
 
 ak_status ak_open_workspace(ak_workspace *w, const ak_context *context, ak_call *call) {
+    AK_REQUIRE(w->given || !w->bytes || context->device.team.count < 2,
+               "workspace is NULL; a team must share one, of %" PRIu64 " bytes", ak_workspace_size(w->bytes));
     if (!w->given && w->bytes)
         AK_TRY(context->table->allocate(call, ak_workspace_size(w->bytes), AK_SCRATCH, &w->borrowed));
     char *memory = w->given ? w->given : w->borrowed;

@@ -98,7 +98,7 @@ ak_status entry(const ak_call *call, const Problem *problem) {
 const ak_backend_table *backend_table() {
     static const ak_backend_table table = {
         AK_VERSION,
-        sizeof(ak_attention),
+        AK_STRUCT_BYTES,
         open_device,
         close_device,
         reaches,

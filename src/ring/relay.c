@@ -48,12 +48,14 @@ int64_t ak_parcel_bytes(const ak_ring *ring) {
 
 ak_relay ak_relay_of(const ak_ring *ring, const ak_call *call, ak_block_visitor *visit) {
     const ak_attention *p = &ring->problem;
-    return (ak_relay){ring, *call, visit, .owner = ring->transport.rank, .keys = {p->k, p->v, p->keys}};
+    return (ak_relay){
+        ring, *call, visit, .owner = ring->transport.rank, .keys = {p->k, p->v, p->keys}, .caller = pthread_self()};
 }
 
 static void progress(void *opaque) {
     ak_relay *r = opaque;
-    if (!r->trouble) r->trouble = r->ring->transport.progress(r->ring->transport.user);
+    if (pthread_equal(pthread_self(), r->caller) && !r->trouble)
+        r->trouble = r->ring->transport.progress(r->ring->transport.user);
 }
 
 void ak_exchange(ak_relay *r, const char *send, int64_t send_bytes, char *receive, int64_t receive_bytes, bool works) {

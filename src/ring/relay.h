@@ -3,6 +3,8 @@
 
 #include "ring/shard.h"
 
+#include <pthread.h>
+
 // A pass's own state begins with this, and `visit` is given that state.
 typedef struct ak_relay {
     const ak_ring *ring;
@@ -11,6 +13,7 @@ typedef struct ak_relay {
     void (*after_shard)(struct ak_relay *relay, int32_t owner); // optional
     int32_t owner;                                              // of the keys in hand
     ak_keys keys;
+    pthread_t caller;    // the only thread that may use the transport
     ak_status status;    // of the first kernel that failed
     const char *trouble; // the transport's
 } ak_relay;

@@ -14,7 +14,7 @@ from attnkit import _library
 def test_structs_match_the_offsets_that_the_library_asserts():
     source = (Path(__file__).parents[2] / "src/dispatch/abi.c").read_text()
     for name in re.findall(r"^SIZE\((\w+),", source, re.M):
-        if name == "ak_transport":  # Python only hands it on
+        if name in ("ak_transport", "ak_team"):  # Python makes neither
             continue
         struct = getattr(_library, name.removeprefix("ak_").title().replace("_", ""))
         offsets = {field: int(at) for field, at in re.findall(rf"^AT\({name}, (\w+), (\d+)", source, re.M)}

@@ -27,7 +27,11 @@ class Tensor(ctypes.Structure):
 
 
 class ContextArgs(ctypes.Structure):
-    _fields_ = (("struct_size", c_uint64), *_fields(c_int32, "backend device threads checked"))
+    _fields_ = (
+        ("struct_size", c_uint64),
+        *_fields(c_int32, "backend device threads checked"),
+        *_fields(c_void_p, "parallel_for user"),
+    )
 
 
 MaskCallback = ctypes.CFUNCTYPE(c_int32, c_void_p, *[c_int32] * 5, POINTER(ctypes.c_uint8))
@@ -120,6 +124,7 @@ class AttentionArgs(ctypes.Structure):
         ("seed", c_uint64),
         ("seed_offset", Tensor),
         ("gradients", POINTER(GradientArgs)),
+        ("team", c_void_p),
     )
 
 
@@ -127,7 +132,7 @@ class CacheArgs(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_uint64),
         *_fields(Tensor, "k v k_cache v_cache slots k_scale v_scale"),
-        ("stream", c_void_p),
+        *_fields(c_void_p, "stream team"),
     )
 
 
@@ -137,7 +142,7 @@ class MergeArgs(ctypes.Structure):
         ("count", c_int64),
         *_fields(POINTER(Tensor), "outs lses"),
         *_fields(Tensor, "out lse"),
-        ("stream", c_void_p),
+        *_fields(c_void_p, "stream team"),
     )
 
 
@@ -152,6 +157,7 @@ class SsdArgs(ctypes.Structure):
         *_fields(c_int32, "has_dt_max compute_type chunk_size"),
         *_fields(Tensor, "cu_seqlens cu_chunk_seqlens seq_idx last_chunk_indices"),
         *_fields(Tensor, "initial_states final_states raw_states states state_indices final_state_indices"),
+        ("team", c_void_p),
     )
 
 
