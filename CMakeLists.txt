@@ -6,8 +6,9 @@ project(attnkit VERSION ${version} DESCRIPTION "Attention kernels for CPUs and G
 
 option(ATTNKIT_CUDA "Build the CUDA module where a toolkit is found" ON)
 option(ATTNKIT_HIP "Build the HIP module where ROCm is found" ON)
+option(ATTNKIT_LIBXSMM "Link libxsmm where it is found" ON)
 option(ATTNKIT_OPENMP "Run CPU calls on OpenMP's threads, and not only on those that the host lends" ON)
-option(ATTNKIT_EMULATOR "Also test the GPU kernels on the host, lane by lane" OFF)
+option(ATTNKIT_EMULATOR "For tests: run the GPU and AMX kernels in software" OFF)
 option(ATTNKIT_TESTS "Build the tests where cmocka is found" ${PROJECT_IS_TOP_LEVEL})
 option(ATTNKIT_TOOLS "Build the bench and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(ATTNKIT_WERROR "Treat warnings as errors" OFF)
@@ -33,6 +34,7 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/isa.cmake)
+include(cmake/xsmm.cmake)
 include(cmake/cuda.cmake)
 include(cmake/hip.cmake)
 include(cmake/transports.cmake)

@@ -1,5 +1,5 @@
 add_executable(attnkit-bench attention_case.c cpu_machine.c main.c options.c plain_machine.c report.c ssd_case.c suite.c)
-attnkit_add_isa_sources(attnkit-bench cpu_loops.c)
+attnkit_add_isa_sources(attnkit-bench "${ATTNKIT_ISAS}" cpu_loops.c)
 target_link_libraries(attnkit-bench PRIVATE harness)
 set_target_properties(attnkit-bench PROPERTIES LINKER_LANGUAGE C)
 

@@ -4,6 +4,30 @@
 
 enum { CHAINS = 12, STREAMS = 4, PREFETCH_BYTES = 2048 };
 
+#ifdef AK_HAS_TILES
+#include "cpu/amx/matrix.h"
+
+enum { ROUNDS_PER_PRODUCT = 16, FLOPS_PER_ROUND = 2 * SIDE * SIDE * SIDE / ROUNDS_PER_PRODUCT };
+
+static float multiply_add(int rounds) {
+    square values; // zeros would draw less power, and allow a higher clock
+    for (int i = 0; i < SIDE * SIDE; i++) ak_write(AK_BF16, (char *)&values, i, sinf((float)i));
+    panel_row sums[SIDE];
+    host_mode host = enter_tile_mode();
+    add_product(&values, (panel_row *)&values, 0);
+    for (int round = 0; round < rounds; round += ROUNDS_PER_PRODUCT) {
+        TILE_MULTIPLY(0, 4, 6);
+        TILE_MULTIPLY(1, 4, 7);
+        TILE_MULTIPLY(2, 5, 6);
+        TILE_MULTIPLY(3, 5, 7);
+    }
+    store_sums(sums);
+    leave_tile_mode(&host);
+    return sums[0][0][0];
+}
+#else
+enum { FLOPS_PER_ROUND = 2 * CHAINS * VEC_LANES };
+
 static float multiply_add(int rounds) {
     vec sums[CHAINS], factor = vec_splat(0.5f), term = vec_splat(1.0f / (float)rounds);
     unrolled_for (int i = 0; i < CHAINS; i++) sums[i] = vec_splat((float)i);
@@ -12,6 +36,7 @@ static float multiply_add(int rounds) {
     unrolled_for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];
     return sums[0][0];
 }
+#endif
 
 // Several streams with prefetch read faster than a plain loop.
 static float read_streams(const char *memory, size_t bytes) {
@@ -27,4 +52,4 @@ static float read_streams(const char *memory, size_t bytes) {
     return sums[0][0];
 }
 
-const cpu_loops AK_FOR_ISA(loops) = {AK_ISA_NAME, 2 * CHAINS *VEC_LANES, multiply_add, read_streams};
+const cpu_loops AK_FOR_ISA(loops) = {AK_ISA_NAME, FLOPS_PER_ROUND, multiply_add, read_streams};

@@ -47,10 +47,14 @@ static int time_calls(const ak_context *context, job *j, double budget, double *
     return runs;
 }
 
-static const cpu_loops *loops_for(const ak_context *context) {
+static const cpu_loops *loops_for(const ak_context *context, ak_type compute_type) {
+    const char *description = ak_context_description(context);
 #ifdef __x86_64__
-    if (strstr(ak_context_description(context), loops_avx512.isa)) return &loops_avx512;
-    if (strstr(ak_context_description(context), loops_avx2.isa)) return &loops_avx2;
+    if (strstr(description, loops_amx.isa)) return compute_type == AK_BF16 ? &loops_amx : &loops_avx512;
+    if (strstr(description, loops_avx512.isa)) return &loops_avx512;
+    if (strstr(description, loops_avx2.isa)) return &loops_avx2;
+#elif defined(__aarch64__)
+    if (strstr(description, loops_neon.isa)) return &loops_neon;
 #endif
     return &loops_portable;
 }
@@ -72,7 +76,7 @@ static double best_time(const cpu_loops *loops, int rounds, const char *memory, 
 
 static double peak_flops(const ak_context *context, ak_type compute_type) {
     const int rounds = 1 << 24;
-    const cpu_loops *loops = loops_for(context);
+    const cpu_loops *loops = loops_for(context, compute_type);
     return (double)rounds * loops->flops_per_round * thread_count / best_time(loops, rounds, NULL, 0);
 }
 
@@ -80,7 +84,8 @@ static double peak_read_bytes(const ak_context *context) {
     void *memory;
     must(ak_allocate(context, ROTATED_BYTES, &memory));
     memset(memory, 0x3c, ROTATED_BYTES);
-    double seconds = best_time(loops_for(context), 0, memory, (size_t)(ROTATED_BYTES / thread_count / 64) * 64);
+    double seconds =
+        best_time(loops_for(context, AK_NONE), 0, memory, (size_t)(ROTATED_BYTES / thread_count / 64) * 64);
     ak_free(context, memory);
     return ROTATED_BYTES / seconds;
 }

@@ -8,6 +8,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { MOST_RUNS = 500, EXIT_USAGE = 2 };
@@ -26,8 +27,9 @@ static void show_progress(const char *step, const bench_case *s) {
         fprintf(stderr, "%s %s\n", step, s->name);
 }
 
-static double limit_for(bench *b, const bench_case *s) {
-    ak_type type = s->limited_by;
+static double limit_for(bench *b, const bench_case *s, const char *kernel) {
+    bool cpu_vectors = ak_context_backend(b->context) == AK_BACKEND_CPU && !strstr(kernel, "amx");
+    ak_type type = s->limited_by && cpu_vectors ? AK_F32 : s->limited_by;
     if (b->limits[type] == 0 && b->machine.peak_flops) {
         show_progress("measuring the machine's limit for", s);
         b->limits[type] = type ? b->machine.peak_flops(b->context, type) : b->machine.peak_read_bytes(b->context);
@@ -52,7 +54,7 @@ static result run_case(bench *b, const bench_case *s) {
         r.best_seconds = seconds[0];
         r.median_seconds = seconds[r.runs / 2];
         if (b->machine.time_enqueueing) r.host_seconds = b->machine.time_enqueueing(b->context, &j);
-        r.limit = limit_for(b, s);
+        r.limit = limit_for(b, s, r.kernel);
     }
     arena_free(&memory);
     show_progress("", s);

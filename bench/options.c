@@ -6,6 +6,7 @@
 #include <strings.h>
 
 const char *const backend_names[] = {"auto", "cpu", "cuda", "hip"};
+static const char *const products_names[] = {"auto", "own", "libxsmm"};
 
 static const char help[] =
     "Usage: attnkit-bench [options]\n"
@@ -14,6 +15,7 @@ static const char help[] =
     "  --backend NAME    auto (default), cpu, cuda or hip\n"
     "  --device N        the GPU's index\n"
     "  --threads N       CPU threads\n"
+    "  --products NAME   of f32 matrices on the CPU: auto (default), own or libxsmm\n"
     "  --case PATTERN    only the suite's cases that match, such as 'prefill*' or '@(ssd*|blocks*)'\n"
     "  --seconds S       time spent on each case (default 1 on the CPU, 0.2 on a GPU)\n"
     "  --json            results as JSON; progress still goes to stderr\n"
@@ -66,10 +68,10 @@ static ak_type type_between(const char *flag, ak_type first, ak_type last) {
     refuse(flag, first == AK_F32 ? "f32, f16 or bf16" : "f16, bf16, fp8, q8_0 or q4_0");
 }
 
-static int32_t backend_named(const char *flag) {
-    for (int32_t backend = AK_BACKEND_AUTO; backend <= AK_BACKEND_HIP; backend++)
-        if (!strcasecmp(optarg, backend_names[backend])) return backend;
-    refuse(flag, "auto, cpu, cuda or hip");
+static int32_t choice_of(const char *flag, const char *const *names, int32_t last, const char *expected) {
+    for (int32_t choice = 0; choice <= last; choice++)
+        if (!strcasecmp(optarg, names[choice])) return choice;
+    refuse(flag, expected);
 }
 
 // Capital letters describe a shape.
@@ -77,6 +79,7 @@ static const struct option flags[] = {
     {"backend", 1, NULL, 'b'},
     {"device", 1, NULL, 'd'},
     {"threads", 1, NULL, 't'},
+    {"products", 1, NULL, 'p'},
     {"case", 1, NULL, 'c'},
     {"seconds", 1, NULL, 's'},
     {"json", 0, NULL, 'j'},
@@ -112,9 +115,10 @@ static void apply(options *o, int letter, const char *flag) {
     scenario *s = &o->shape;
     if (letter >= 'A' && letter <= 'Z') s->name = "custom";
     switch (letter) {
-    case 'b': o->context.backend = backend_named(flag); break;
+    case 'b': o->context.backend = choice_of(flag, backend_names, AK_BACKEND_HIP, "auto, cpu, cuda or hip"); break;
     case 'd': o->context.device = whole_number(flag, 0); break;
     case 't': o->context.threads = whole_number(flag, 1); break;
+    case 'p': o->context.products = choice_of(flag, products_names, AK_PRODUCTS_LIBXSMM, "auto, own or libxsmm"); break;
     case 'c': o->filter = optarg; break;
     case 's': o->seconds = positive_number(flag); break;
     case 'j': o->json = true; break;

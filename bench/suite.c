@@ -23,6 +23,7 @@ static const scenario cpu_suite[] = {
     CASE("prefill-2k-bf16", AK_BF16, 1, 2048, 2048, 32, 8, 128, CAUSAL),
     CASE("prefill-encoder", AK_F32, 8, 512, 512, 12, 12, 64, 0),
     CASE("prefill-4k-full", AK_F32, 1, 4096, 4096, 8, 8, 128, 0),
+    CASE("prefill-one-head", AK_F32, 1, 16384, 16384, 1, 1, 128, CAUSAL),
     CASE("window-512", AK_F32, 1, 8192, 8192, 8, 8, 128, CAUSAL | LEFT, .window_left = 511),
     CASE("splash-512", AK_F32, 1, 8192, 8192, 8, 8, 128, 0, .splash_window = 512),
     DENSITIES(AK_F32, 8192, 4),
@@ -100,8 +101,10 @@ static const scenario gpu_suite[] = {
 #define MAMBA(name, t, batch, tokens, heads, groups, more)                                                             \
     {name, batch, tokens, heads, groups, 64, 128, SKIP | SOFTPLUS | (more), .type = (t)}
 
-static const ssd_scenario cpu_ssd[] = {
-    MAMBA("ssd-2k", AK_F32, 1, 2048, 32, 1, 0), MAMBA("ssd-step", AK_F32, 16, 1, 128, 8, STEP), {0}};
+static const ssd_scenario cpu_ssd[] = {MAMBA("ssd-2k", AK_F32, 1, 2048, 32, 1, 0),
+                                       MAMBA("ssd-2k-bf16", AK_BF16, 1, 2048, 32, 1, 0),
+                                       MAMBA("ssd-step", AK_F32, 16, 1, 128, 8, STEP),
+                                       {0}};
 
 static const ssd_scenario gpu_ssd[] = {
     MAMBA("ssd-4k", AK_BF16, 4, 4096, 128, 8, 0),

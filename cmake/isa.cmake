@@ -1,14 +1,23 @@
 # The instruction sets that CPU kernels are compiled for. The library chooses among them at run time.
-set(ATTNKIT_ISAS portable)
+set(ATTNKIT_VECTOR_ISAS portable)
+set(ATTNKIT_MATRIX_ISAS "") # they have kernels for bf16 alone
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND ATTNKIT_ISAS avx2 avx512)
+  list(APPEND ATTNKIT_VECTOR_ISAS avx2 avx512)
+  set(ATTNKIT_MATRIX_ISAS amx)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND ATTNKIT_VECTOR_ISAS neon)
 endif()
+set(ATTNKIT_ISAS ${ATTNKIT_VECTOR_ISAS} ${ATTNKIT_MATRIX_ISAS})
 set(ATTNKIT_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(ATTNKIT_FLAGS_avx512 ${ATTNKIT_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+set(ATTNKIT_FLAGS_amx ${ATTNKIT_FLAGS_avx512})
+if(ATTNKIT_EMULATOR)
+  list(APPEND ATTNKIT_FLAGS_amx -iquote${PROJECT_SOURCE_DIR}/tests/emulator/include)
+endif()
 
-# Compiles the given sources once for each ISA, over src/cpu/vec.h, into `target`.
-function(attnkit_add_isa_sources target)
-  foreach(isa IN LISTS ATTNKIT_ISAS)
+# Compiles the given sources once for each of `isas`, over src/cpu/vec.h, into `target`.
+function(attnkit_add_isa_sources target isas)
+  foreach(isa IN LISTS isas)
     add_library(${target}_${isa} OBJECT ${ARGN})
     target_include_directories(${target}_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
     target_compile_definitions(${target}_${isa} PRIVATE AK_ISA=${isa} AK_ISA_NAME="${isa}" AK_ISA_HEADER="cpu/vec/${isa}.h")

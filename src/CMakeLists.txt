@@ -6,9 +6,11 @@ add_library(attnkit SHARED
   dispatch/ring.c dispatch/sparse_args.c
   dispatch/splash.c dispatch/ssd.c dispatch/ssd_args.c dispatch/status.c dispatch/tensor.c dispatch/workspace.c
   mask/algebra.c mask/compile.c ring/backward.c ring/forward.c ring/relay.c ring/shard.c
-  cpu/attention.c cpu/backend.c cpu/backward.c cpu/cache.c cpu/merge.c cpu/packing.c cpu/ssd.c cpu/threads.c)
+  cpu/attention.c cpu/backend.c cpu/backward.c cpu/cache.c cpu/merge.c cpu/packing.c cpu/ssd.c cpu/threads.c cpu/xsmm.c)
 add_library(attnkit::attnkit ALIAS attnkit)
-attnkit_add_isa_sources(attnkit cpu/decode.c cpu/gradients.c cpu/isa.c cpu/prefill.c cpu/scan.c cpu/step.c)
+attnkit_add_isa_sources(attnkit "${ATTNKIT_VECTOR_ISAS}"
+  cpu/decode.c cpu/gradients.c cpu/isa.c cpu/prefill.c cpu/scan.c cpu/step.c)
+attnkit_add_isa_sources(attnkit "${ATTNKIT_MATRIX_ISAS}" cpu/amx/isa.c cpu/amx/prefill.c cpu/scan.c)
 target_include_directories(attnkit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
 target_link_libraries(attnkit PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
 if(ATTNKIT_OPENMP)
@@ -19,6 +21,12 @@ if(ATTNKIT_OPENMP AND OpenMP_C_FOUND)
   target_link_options(attnkit PRIVATE LINKER:-z,now) # bound lazily, our calls might go to two OpenMP runtimes
 else()
   message(STATUS "attnkit: OpenMP left out: CPU calls run on one thread, or on those that the host lends")
+endif()
+if(ATTNKIT_HAS_XSMM)
+  target_compile_definitions(attnkit PRIVATE AK_HAS_XSMM)
+  target_include_directories(attnkit SYSTEM PRIVATE ${XSMM_INCLUDE})
+  target_link_libraries(attnkit PRIVATE ${ATTNKIT_XSMM} ${XSMM_NO_BLAS})
+  target_link_options(attnkit PRIVATE LINKER:--exclude-libs,ALL) # a host may have a libxsmm of its own
 endif()
 set_target_properties(attnkit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 list(JOIN ATTNKIT_ISAS ", " isa_names)

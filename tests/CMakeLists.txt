@@ -47,6 +47,18 @@ foreach(name bad_input hosting packing serving sparse)
   add_gpu_tests(${name})
 endforeach()
 
+target_compile_definitions(test_hosting PRIVATE AMX_IS_EMULATED=$<BOOL:${ATTNKIT_EMULATOR}>)
+
+add_test_program(products)
+add_test_on(products cpu cpu ATTNKIT_BACKEND=cpu ATTNKIT_CPU_ISA=portable)
+if(ATTNKIT_HAS_XSMM)
+  target_compile_definitions(test_products PRIVATE HAS_XSMM)
+  add_test_on(products without-kernels cpu ATTNKIT_BACKEND=cpu ATTNKIT_CPU_ISA=portable LIBXSMM_TARGET=generic)
+  foreach(name random known_answers ssd training)
+    add_test_on(${name} libxsmm cpu ATTNKIT_BACKEND=cpu ATTNKIT_CPU_PRODUCTS=libxsmm)
+  endforeach()
+endif()
+
 add_test_program(threads)
 add_test_on(threads cpu cpu ATTNKIT_BACKEND=cpu)
 add_test_on(hosting one-thread cpu ATTNKIT_BACKEND=cpu OMP_THREAD_LIMIT=1)

@@ -23,6 +23,7 @@ void open_test_context(void) {
     printf("testing on %s\n", description);
     must(ak_context_create(&(ak_context_args){.struct_size = sizeof(ak_context_args), .checked = 1}, &checked_context));
     memory.context = context;
+    cmocka_set_skip_filter(getenv("SKIPPED_TESTS"));
 }
 
 int close_test_context(void **state) {

@@ -1,4 +1,5 @@
-// What every test program shares. ATTNKIT_BACKEND and the caps in the environment choose what is tested.
+// What every test program shares. ATTNKIT_BACKEND and the caps in the environment choose what is tested, and
+// SKIPPED_TESTS is a pattern of names to leave out.
 #pragma once
 
 #include "harness/scenario.h"

@@ -73,6 +73,26 @@ static void one_cpu_in_the_affinity_mask(void **state) {
     ak_context_destroy(eight), ak_context_destroy(unasked);
 }
 
+#ifdef __x86_64__
+// ggml shapes AMX's tiles once for each thread, and relies on them from then on.
+static void the_float_mode_and_tile_shapes_are_kept(void **state) {
+    const char *description = ak_context_description(context);
+    bool has_tiles = !on_gpu() && strstr(description, "amx") && !AMX_IS_EMULATED;
+    const uint8_t shapes[64] = {[0] = 1, [16] = 32, [48] = 8};
+    uint8_t after[64];
+    ak_attention_args args = make_call(&memory, (scenario){"", 1, 40, 40, 1, 1, 32, .type = AK_BF16}, 1);
+    unsigned modes = __builtin_ia32_stmxcsr() & ~0x3fu; // without the flags
+    if (has_tiles) __asm__ volatile("ldtilecfg %0" ::"m"(shapes));
+    attend(&args);
+    assert_int_equal(__builtin_ia32_stmxcsr() & ~0x3fu, modes);
+    if (!has_tiles) return;
+    __asm__ volatile("sttilecfg %0" : "=m"(after));
+    assert_memory_equal(shapes, after, sizeof after);
+}
+#else
+static void the_float_mode_and_tile_shapes_are_kept(void **state) { skip(); }
+#endif
+
 static void a_gpu_refuses_a_team(void **state) {
     if (!on_gpu()) skip();
     ak_attention_args args = make_call(&memory, prefill, 1);
@@ -82,7 +102,10 @@ static void a_gpu_refuses_a_team(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {TEST(threads_share_a_context_and_get_the_same_bits),
-                                       TEST(a_forked_child_gets_the_same_result), TEST(a_call_inside_a_parallel_region),
-                                       TEST(one_cpu_in_the_affinity_mask), TEST(a_gpu_refuses_a_team)};
+                                       TEST(a_forked_child_gets_the_same_result),
+                                       TEST(a_call_inside_a_parallel_region),
+                                       TEST(one_cpu_in_the_affinity_mask),
+                                       TEST(a_gpu_refuses_a_team),
+                                       TEST(the_float_mode_and_tile_shapes_are_kept)};
     return RUN_TESTS(tests);
 }

@@ -35,6 +35,17 @@ static void most_negative_bias(void **state) {
     }
 }
 
+// A rounded copy of such a maximum lies far from the scores. GPUs have a stated limit, near 10^6.
+static void huge_equal_scores(void **state) {
+    double value = on_gpu() ? 300 : 30000;
+    EACH_TYPE_AND_HEIGHT (type, rows) {
+        ak_attention_args a = ramp(type, rows, 101);
+        for (int i = 0; i < rows; i++) set_row(&a.q, address_of(&a.q, 0, i, 0, 0), value);
+        for (int j = 0; j < 101; j++) set_row(&a.k, address_of(&a.k, 0, j, 0, 0), value);
+        expect_all_rows(&a, 50);
+    }
+}
+
 static void nan_in_a_hidden_key(void **state) {
     EACH_TYPE_AND_HEIGHT (type, rows) {
         ak_attention_args a = ramp(type, rows, 2);
@@ -220,6 +231,7 @@ int main(void) {
         TEST(empty_row),
         TEST(first_tiles_hidden),
         TEST(most_negative_bias),
+        TEST(huge_equal_scores),
         TEST(nan_in_a_hidden_key),
         TEST(dirty_memory),
         TEST(causal_alignment),

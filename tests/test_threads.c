@@ -1,9 +1,10 @@
-// CPU calls on the host's own threads give the bits that they give on the library's.
+// CPU calls on the host's own threads give the bits that they give when one thread stands in for them all.
 #include "fixture.h"
 #include "harness/ssd.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 enum { THREADS = 5, REPEATS = 2 }; // the second call reuses the workspace, with no barrier of the host's between
 typedef enum operation { ATTENTION, BACKWARD, SCAN, STEP_STATES, WRITE, MERGE } operation;
@@ -72,6 +73,10 @@ static void on_new_threads(void *user, int32_t count, void (*work)(void *job, in
     ++*(int *)user;
 }
 
+static void in_turn(void *user, int32_t count, void (*work)(void *job, int32_t n), void *job) {
+    for (int32_t n = 0; n < count; n++) work(job, n);
+}
+
 static pthread_barrier_t barrier;
 static void wait_for_team(void *user) { pthread_barrier_wait(user); }
 
@@ -103,7 +108,7 @@ static void run_in_team(void) {
 // `small` work must stay on the calling thread.
 static void check(operation o, void (*prepare)(call *c, const void *about), const void *about, bool small) {
     int loops = 0;
-    ak_context *own = context_of(THREADS, NULL, NULL), *hosted = context_of(THREADS, on_new_threads, &loops);
+    ak_context *own = context_of(THREADS, in_turn, NULL), *hosted = context_of(THREADS, on_new_threads, &loops);
     for (int as_team = 0; as_team < 2; as_team++) {
         expected = lent = (call){o, .arena.context = own};
         prepare(&expected, about), prepare(&lent, about);
@@ -165,6 +170,31 @@ static void cache_and_merge(void **state) {
     check(MERGE, prepare_serving, NULL, false);
 }
 
+static void wait_and_fall_behind(void *late) {
+    pthread_barrier_wait(&barrier);
+    if (late) usleep(20000);
+}
+
+static void enter_twice(void *calls, int32_t index) {
+    ak_team team = {sizeof team, index, 2, wait_and_fall_behind, index ? calls : NULL};
+    for (int n = 0; n < 2; n++) must(make(NULL, (call){.attention = ((ak_attention_args *)calls)[n]}, &team));
+}
+
+static void a_slow_member_is_not_overtaken_after_an_empty_call(void **state) {
+    ak_attention_args calls[2];
+    for (int n = 0; n < 2; n++) {
+        scenario s = {"", 1, 8, 8, 1, 1, 8, .features = PACKED_Q, .type = AK_F32, .q_lengths = (int[]){8 * n}};
+        calls[n] = make_call(&memory, s, 2);
+        calls[n].workspace = n ? calls->workspace : arena_bytes(&memory, 1 << 22), calls[n].workspace_size = 1 << 22;
+    }
+    alarm(60); // a hang becomes a failure
+    pthread_barrier_init(&barrier, NULL, 2);
+    on_new_threads(&(int){0}, 2, enter_twice, calls);
+    pthread_barrier_destroy(&barrier);
+    alarm(0);
+    assert_true(worst_error(&memory, &calls[1]) <= 1);
+}
+
 // None of these may reach the barrier, where a lone member would wait for ever.
 static void bad_teams_are_refused(void **state) {
     ak_team team;
@@ -188,6 +218,8 @@ static void bad_teams_are_refused(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {TEST(attention), TEST(ssd), TEST(cache_and_merge), TEST(bad_teams_are_refused)};
+    const struct CMUnitTest tests[] = {TEST(attention), TEST(ssd), TEST(cache_and_merge),
+                                       TEST(a_slow_member_is_not_overtaken_after_an_empty_call),
+                                       TEST(bad_teams_are_refused)};
     return RUN_TESTS(tests);
 }

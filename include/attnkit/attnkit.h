@@ -79,6 +79,13 @@ typedef enum ak_backend {
     AK_BACKEND_HIP = 3,
 } ak_backend;
 
+// Whose kernels multiply f32 matrices on the CPU.
+typedef enum ak_products {
+    AK_PRODUCTS_AUTO = 0, // ATTNKIT_CPU_PRODUCTS if it is set, else the faster
+    AK_PRODUCTS_OWN = 1,
+    AK_PRODUCTS_LIBXSMM = 2, // it allocates and compiles a kernel for each new shape; where it cannot, ours serves
+} ak_products;
+
 // Calls work(job, n) once for each n below `count`, on any threads and in any order, and returns after the last.
 typedef void ak_parallel_for(void *user, int32_t count, void (*work)(void *job, int32_t n), void *job);
 
@@ -91,6 +98,8 @@ typedef struct ak_context_args {
 
     ak_parallel_for *parallel_for; // optional: the host's threads, in place of OpenMP's
     void *user;
+    int32_t products; // an ak_products
+    int32_t reserved;
 } ak_context_args;
 
 // A back end and a device. It never changes, so threads may share it. NULL is the default CPU context.

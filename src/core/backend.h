@@ -16,6 +16,7 @@ typedef struct ak_device {
     int64_t cache_bytes;  // a GPU's L2
     const void *state;    // the back end's own
     char description[320];
+    int32_t products;              // an ak_products
     ak_parallel_for *parallel_for; // the host's, or NULL
     void *user;
     ak_team team; // its count is 0 unless this is a member's copy of the device

@@ -178,7 +178,7 @@ AK_INLINE ak_range ak_join_ranges(ak_range all, ak_range next) {
     return next.begin < next.end ? joined : all;
 }
 
-// No query of the span sees a key outside this range, and no kernel lets such a key reach their results.
+// No query of the span sees a key outside this range.
 AK_INLINE ak_range ak_reach(const ak_attention *p, const ak_query_span *span) {
     if (p->keys.positions.data) return ak_range_of(0, INT32_MAX, span->high.limit);
     return ak_range_of(span->low.first, span->high.last, span->high.limit);

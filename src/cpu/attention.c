@@ -4,9 +4,8 @@
 #include "cpu/threads.h"
 
 enum {
-    TASK_PANEL_BYTES = 512 << 10, // a task's queries and results stay in L2
-    TASKS_PER_THREAD = 8,         // enough to even out causal and ragged work
-    SPLIT_TOKENS = 16,            // a sequence with no more queries has its keys split
+    TASKS_PER_THREAD = 8, // enough to even out causal and ragged work
+    SPLIT_TOKENS = 16,    // a sequence with no more queries has its keys split
     SHORTEST_PIECE = 256,
     INVARIANT_PIECES = 32,
 };
@@ -21,6 +20,7 @@ typedef struct cut {
 typedef struct job {
     const ak_attention *problem;
     const ak_cpu_isa *isa;
+    const ak_cpu_kernel *prefill;
     const ak_call *call;
     int threads;
     int32_t task_rows;
@@ -32,7 +32,7 @@ typedef struct job {
 
 static const ak_cpu_kernel *kernel_for(const job *j, int32_t tokens) {
     bool few = (int64_t)tokens * j->problem->group <= j->isa->decode->most_rows;
-    return few && !j->problem->dropout.threshold ? j->isa->decode : j->isa->prefill;
+    return few && !j->problem->dropout.threshold ? j->isa->decode : j->prefill;
 }
 
 static int32_t wanted_tasks(const job *j) { return j->threads > 1 ? j->threads * TASKS_PER_THREAD : 1; }
@@ -48,13 +48,16 @@ static int64_t most_partials(const job *j) {
 
 static job plan_job(const ak_device *device, const ak_attention *p) {
     job j = {.problem = p, .isa = device->state, .threads = device->processors, .workspace_bytes = AK_COUNTER_BYTES};
-    const ak_cpu_kernel *prefill = j.isa->prefill, *decode = j.isa->decode;
+    j.prefill =
+        !p->dropout.threshold && ak_uses_matrix_unit(j.isa, p->compute_type) ? j.isa->matrix->prefill : j.isa->prefill;
+    const ak_cpu_kernel *prefill = j.prefill, *decode = j.isa->decode;
     double rows = (double)p->queries.tokens * p->q_heads * (p->queries.starts.data ? 1 : p->batch);
     if (2 * rows * p->keys.max_length * (p->head_size + p->value_size) < AK_SERIAL_FLOPS) j.threads = 1;
 
-    // Large tasks convert each block of K and V for more rows.
-    double cached = (double)TASK_PANEL_BYTES / sizeof(float) / (p->head_size + p->value_size);
-    double shared = p->queries.max_length > SPLIT_TOKENS ? rows / wanted_tasks(&j) : rows;
+    // Large tasks convert each block of K and V for more rows. Causal ones end with the shortest, so fewer will do.
+    double cached = (double)prefill->task_values / (p->head_size + p->value_size);
+    double shared =
+        p->queries.max_length > SPLIT_TOKENS ? rows / wanted_tasks(&j) * (p->window_right < 0 ? 1 : 2) : rows;
     int64_t task_rows = ak_min64((int64_t)fmin(cached, shared) + 1, (int64_t)p->queries.max_length * p->group);
     j.task_rows = (int32_t)ak_max64(1, (task_rows + prefill->tile_rows / 2) / prefill->tile_rows) * prefill->tile_rows;
 
@@ -132,7 +135,8 @@ static void run_task(void *opaque, int64_t index, int worker) {
     const ak_attention *p = j->problem;
     if (j->call->progress) j->call->progress(j->call->ring);
     const cut *c = cut_of_task(j, index);
-    ak_attention_task task = {p, ak_sequence_at(p, (int32_t)(c - j->cuts)), .keys = {0, INT32_MAX}};
+    ak_attention_task task = {p, ak_sequence_at(p, (int32_t)(c - j->cuts)), .keys = {0, INT32_MAX},
+                              .gemm = j->isa->gemm};
     const ak_sequence *s = &task.sequence;
     int64_t runs = row_runs(j, s), head_runs = ak_ceil_div(p->kv_heads, c->heads);
     index -= c->first_task;
@@ -192,7 +196,7 @@ void ak_cpu_fill_layout(const ak_call *call, const ak_layout *layout) {
 
 ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *problem) {
     job j = plan_job(device, problem);
-    return (ak_plan){kernel_for(&j, problem->queries.max_length)->name, j.workspace_bytes};
+    return (ak_plan){kernel_for(&j, problem->queries.max_length)->names[!!j.isa->gemm], j.workspace_bytes};
 }
 
 ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem) {

@@ -108,9 +108,14 @@ static void run_task(void *opaque, int64_t index, int worker) {
     const job *j = opaque;
     const ak_attention *p = &j->problem.forward;
     ak_place first = ak_place_of(index, j->head_tasks, j->parts); // its token is a KV head, and its head a part
-    ak_backward_task task = {
-        {p, .kv_heads = 1, .keys = {0, INT32_MAX}}, &j->problem, j->terms, j->dq, j->dk, j->dv, j->parts,
-        (first.head + j->phase) % j->parts};
+    ak_backward_task task = {{p, .kv_heads = 1, .keys = {0, INT32_MAX}, .gemm = j->isa->gemm},
+                             &j->problem,
+                             j->terms,
+                             j->dq,
+                             j->dk,
+                             j->dv,
+                             j->parts,
+                             (first.head + j->phase) % j->parts};
     ak_attention_task *rows = &task.rows;
     for (int32_t b = first.batch; b < p->batch; b += j->sequence_tasks) {
         rows->sequence = ak_sequence_at(p, b);
@@ -146,7 +151,7 @@ static void finish_head(void *opaque, int64_t head, int worker) {
 ak_plan ak_cpu_plan_backward(const ak_device *device, const ak_backward *problem) {
     job j;
     plan_job(&j, device, problem, NULL);
-    return (ak_plan){j.isa->backward->name, j.workspace_bytes};
+    return (ak_plan){j.isa->backward->names[!!j.isa->gemm], j.workspace_bytes};
 }
 
 ak_status ak_cpu_backward(const ak_call *call, const ak_backward *problem) {

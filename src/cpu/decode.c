@@ -153,7 +153,7 @@ static void begin_quad(quad *u, const ak_attention_task *task, int first, char *
     for (int r = 0; r < u->queries.count; r++)
         read_row(p->q.type, u->q + r * size,
                  ak_query_row(&p->q, &task->sequence, u->queries.token[r], u->queries.head[r]), p->head_size);
-    float scale = p->scale * ak_head_value(&p->k_scale, task->kv_head, 1);
+    float scale = score_scale(task);
     for (int i = 0; i < QUAD * size; i++) u->q[i] *= scale;
 }
 
@@ -249,4 +249,4 @@ static void run(const ak_attention_task *task, char *scratch) {
 
 // Beyond half a panel of rows, converting K and V once for them all is faster. So one task takes all rows.
 const ak_cpu_kernel AK_FOR_ISA(ak_decode) = {
-    "cpu-decode-" AK_ISA_NAME, QUAD, PANEL_WIDTH / 2, MOST_HEADS, scratch_bytes, run};
+    {"cpu-decode-" AK_ISA_NAME, "cpu-decode-" AK_ISA_NAME}, QUAD, PANEL_WIDTH / 2, MOST_HEADS, 0, scratch_bytes, run};

@@ -50,10 +50,6 @@ static operand read_operand(const ak_attention_task *task, const query_lanes *q,
     return x;
 }
 
-static float score_scale(const ak_attention_task *task) {
-    return task->problem->scale * ak_head_value(&task->problem->k_scale, task->kv_head, 1);
-}
-
 static void begin_tile(tile *t, const ak_backward_task *task, char **scratch) {
     const ak_attention_task *rows = &task->rows;
     const ak_attention *p = rows->problem;
@@ -134,18 +130,23 @@ static __attribute__((noinline)) void step(tile *t, const ak_backward_task *task
     const ak_attention *p = task->rows.problem;
     const float *k = packed_row(&b->k, keys.begin), *v = packed_row(&b->v, keys.begin);
     int count = keys.end - keys.begin, lanes = t->queries.count, skipped = keys.begin - b->k.first;
+    ak_gemm *gemm = task->rows.gemm;
     panel_row all;
     for (int n = 0; n < PANEL_VECTORS; n++) all[n] = vec_splat(1);
-    multiply((product){b->weights, NULL, k, b->k.stride, 1, t->q.by_channel, count, p->head_size}, PANEL_VECTORS);
-    multiply((product){b->ds, NULL, v, b->v.stride, 1, t->dout.by_channel, count, p->value_size}, PANEL_VECTORS);
+    multiply((product){b->weights, NULL, k, b->k.stride, 1, t->q.by_channel, count, p->head_size, .gemm = gemm},
+             PANEL_VECTORS);
+    multiply((product){b->ds, NULL, v, b->v.stride, 1, t->dout.by_channel, count, p->value_size, .gemm = gemm},
+             PANEL_VECTORS);
     differentiate(b, t, task, keys, marks);
     for (int first = 0, at = skipped; first < p->value_size; first += PANEL_WIDTH, at += KEY_BLOCK)
-        multiply((product){b->dv + at, all, (float *)b->weights, PANEL_WIDTH, 1, t->dout.by_lane + first, count, lanes},
+        multiply((product){b->dv + at, all, (float *)b->weights, PANEL_WIDTH, 1, t->dout.by_lane + first, count, lanes,
+                           .gemm = gemm},
                  PANEL_VECTORS);
     for (int first = 0, at = skipped; first < p->head_size; first += PANEL_WIDTH, at += KEY_BLOCK)
-        multiply((product){b->dk + at, all, (float *)b->ds, PANEL_WIDTH, 1, t->q.by_lane + first, count, lanes},
+        multiply((product){b->dk + at, all, (float *)b->ds, PANEL_WIDTH, 1, t->q.by_lane + first, count, lanes,
+                           .gemm = gemm},
                  PANEL_VECTORS);
-    multiply((product){t->dq, all, k, 1, b->k.stride, b->ds, p->head_size, count}, PANEL_VECTORS);
+    multiply((product){t->dq, all, k, 1, b->k.stride, b->ds, p->head_size, count, .gemm = gemm}, PANEL_VECTORS);
 }
 
 static void run_block(const ak_backward_task *task, tile *tiles, int tile_count, key_block *b, ak_range wanted) {
@@ -196,4 +197,4 @@ static void run(const ak_backward_task *task, char *scratch) {
     for (int n = 0; n < tile_count; n++) finish_tile(&tiles[n], task, b->weights);
 }
 
-const ak_backward_kernel AK_FOR_ISA(ak_gradients) = {"cpu-backward-" AK_ISA_NAME, KEY_BLOCK, scratch_bytes, run};
+const ak_backward_kernel AK_FOR_ISA(ak_gradients) = {AK_KERNEL_NAMES("backward"), KEY_BLOCK, scratch_bytes, run};

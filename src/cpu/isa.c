@@ -5,6 +5,7 @@
 extern const ak_cpu_kernel AK_FOR_ISA(ak_prefill), AK_FOR_ISA(ak_decode);
 extern const ak_backward_kernel AK_FOR_ISA(ak_gradients);
 extern const ak_ssd_kernel AK_FOR_ISA(ak_ssd);
+void AK_FOR_ISA(ak_step)(const void *problem, int64_t first, int64_t end);
 
 static void add_row(float *sums, float factor, int32_t type, const char *row, int count) {
     float values[AK_MAX_HEAD_SIZE];
@@ -22,6 +23,6 @@ static float dot_rows(int32_t a_type, const char *a, int32_t b_type, const char 
     return sums[0];
 }
 
-const ak_cpu_isa AK_FOR_ISA(ak_isa) = {
-    AK_ISA_NAME,         &AK_FOR_ISA(ak_prefill),       &AK_FOR_ISA(ak_decode), &AK_FOR_ISA(ak_gradients),
-    &AK_FOR_ISA(ak_ssd), {add_row, write_row, dot_rows}};
+const ak_cpu_isa AK_FOR_ISA(ak_isa) = {&AK_FOR_ISA(ak_prefill),   &AK_FOR_ISA(ak_decode),
+                                       &AK_FOR_ISA(ak_gradients), &AK_FOR_ISA(ak_ssd),
+                                       AK_FOR_ISA(ak_step),       .rows = {add_row, write_row, dot_rows}};

@@ -6,6 +6,20 @@
 #include "core/sparsity.h"
 #include "core/ssd.h"
 
+// out[row][lane] = the sum over k of scalars[row * row_step + k * depth_step] * panel[k][lane], where one step is 1.
+typedef struct ak_gemm_args {
+    float *out;
+    const float *scalars, *panel;
+    int rows, depth, lanes;
+    int row_step, depth_step, width; // the last is the stride of out and panel
+} ak_gemm_args;
+
+// Another library's product. It returns false, with nothing written, if it has no kernel for the shape.
+typedef bool ak_gemm(const ak_gemm_args *args);
+
+// A kernel's name with its own products, and with libxsmm's.
+#define AK_KERNEL_NAMES(kind) {"cpu-" kind "-" AK_ISA_NAME, "cpu-" kind "-" AK_ISA_NAME "-libxsmm"}
+
 // Some query rows of some KV heads, against some keys. Row r of a KV head is token r / group of query head
 // kv_head * group + r % group.
 typedef struct ak_attention_task {
@@ -16,6 +30,7 @@ typedef struct ak_attention_task {
     int64_t first_row;
     ak_range keys;
     float *partials; // [token][query head] where other tasks have the other keys, or NULL
+    ak_gemm *gemm;   // or NULL
 } ak_attention_task;
 
 AK_INLINE float *ak_partial_row(const ak_attention *p, float *partials, int32_t token, int32_t head) {
@@ -23,9 +38,10 @@ AK_INLINE float *ak_partial_row(const ak_attention *p, float *partials, int32_t 
 }
 
 typedef struct ak_cpu_kernel {
-    const char *name;
+    const char *names[2];
     int32_t tile_rows; // a task starts at a multiple of it
     int32_t most_rows, most_heads;
+    int32_t task_values; // of q and out, which should stay in L2
     int64_t (*scratch_bytes)(const ak_attention *problem, int32_t rows, int32_t heads);
     void (*run)(const ak_attention_task *task, char *scratch);
 } ak_cpu_kernel;
@@ -39,7 +55,7 @@ typedef struct ak_backward_task {
 } ak_backward_task;
 
 typedef struct ak_backward_kernel {
-    const char *name;
+    const char *names[2];
     int32_t block_keys;
     int64_t (*scratch_bytes)(const ak_attention *problem, int32_t rows);
     void (*run)(const ak_backward_task *task, char *scratch);
@@ -50,14 +66,14 @@ typedef struct ak_scan_task {
     const ak_ssd *problem;
     int32_t chunk, group, panels;
     int64_t first_panel;
+    ak_gemm *gemm;
 } ak_scan_task;
 
 typedef struct ak_ssd_kernel {
-    const char *name;
+    const char *names[2];
     int32_t panel_width;
     int64_t (*scratch_bytes)(const ak_ssd *problem, int64_t panels);
     void (*scan)(const ak_scan_task *task, char *scratch);
-    void (*step)(const void *problem, int64_t first, int64_t end); // counts heads over all sequences
 } ak_ssd_kernel;
 
 // Rows of any type, to and from floats.
@@ -67,12 +83,27 @@ typedef struct ak_row_kernels {
     float (*dot)(int32_t a_type, const char *a, int32_t b_type, const char *b, int count);
 } ak_row_kernels;
 
+// Kernels for a compute type of bf16.
+typedef struct ak_matrix_unit {
+    bool (*present)(void), (*permitted)(void);
+    const ak_cpu_kernel *prefill;
+    const ak_ssd_kernel *ssd;
+} ak_matrix_unit;
+
 typedef struct ak_cpu_isa {
-    const char *name;
     const ak_cpu_kernel *prefill, *decode;
     const ak_backward_kernel *backward;
     const ak_ssd_kernel *ssd;
+    void (*step)(const void *problem, int64_t first, int64_t end); // counts heads over all sequences
     ak_row_kernels rows;
+    // A device's own copy of the table may add these.
+    const ak_matrix_unit *matrix;
+    ak_gemm *gemm;
 } ak_cpu_isa;
 
-extern const ak_cpu_isa ak_isa_portable, ak_isa_avx2, ak_isa_avx512;
+extern const ak_cpu_isa ak_isa_portable, ak_isa_avx2, ak_isa_avx512, ak_isa_neon;
+extern const ak_matrix_unit ak_matrix_amx; // it needs AVX-512
+
+static inline bool ak_uses_matrix_unit(const ak_cpu_isa *isa, int32_t compute_type) {
+    return compute_type == AK_BF16 && isa->matrix && isa->matrix->permitted();
+}

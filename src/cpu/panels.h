@@ -24,13 +24,11 @@ static inline ak_range keys_of_block(int64_t start, ak_range reach) {
 
 static inline void pack(packed_rows *to, const ak_attention_task *task, const ak_rows *rows, int size, ak_range keys) {
     enum { ROWS_AHEAD = 8 }; // token-major rows lie a page apart, where the hardware does not prefetch
-    int bytes = ak_row_bytes(rows->type, size);
     to->first = keys.begin;
     for (int32_t j = keys.begin; j < keys.end; j++) {
-        if (j < keys.end - ROWS_AHEAD) {
-            const char *ahead = ak_key_row(task->problem, rows, &task->sequence, j + ROWS_AHEAD, task->kv_head);
-            for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(ahead + offset);
-        }
+        if (j < keys.end - ROWS_AHEAD)
+            prefetch_row(ak_key_row(task->problem, rows, &task->sequence, j + ROWS_AHEAD, task->kv_head),
+                         ak_row_bytes(rows->type, size));
         read_row(rows->type, to->values + (j - keys.begin) * to->stride,
                  ak_key_row(task->problem, rows, &task->sequence, j, task->kv_head), size);
     }
@@ -41,6 +39,11 @@ static inline const float *packed_row(const packed_rows *rows, int32_t j) {
 }
 
 // The passes below work on the first `vectors` of each panel row.
+
+AK_INLINE void cap_panel(panel_row *scores, int vectors, int count, float cap) {
+    for (int j = 0; j < count && cap != 0; j++)
+        for (int v = 0; v < vectors; v++) scores[j][v] = cap_scores(scores[j][v], cap);
+}
 
 static inline void add_dense_terms(panel_row *scores, int vectors, const ak_attention_task *task, const query_lanes *q,
                                    ak_range keys) {
@@ -64,8 +67,8 @@ static inline void apply_rules(panel_row *scores, int vectors, const ak_attentio
     if (marks.tokens & AK_SOME_ALTERED) hide_unseen((float *)scores, PANEL_WIDTH, lanes, task, q, keys);
 }
 
-static __attribute__((noinline)) void drop_weights(panel_row *weights, int vectors, const ak_attention_task *task,
-                                                   const query_lanes *q, ak_range keys) {
+static __attribute__((noinline, unused)) void
+drop_weights(panel_row *weights, int vectors, const ak_attention_task *task, const query_lanes *q, ak_range keys) {
     const ak_dropout dropout = task->problem->dropout;
     uint64_t seed = ak_seed_of(&dropout);
     uint32_t kept[PANEL_WIDTH];

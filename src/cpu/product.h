@@ -1,12 +1,18 @@
 // The register-blocked matrix product. A panel is a matrix whose rows are PANEL_WIDTH floats, one for each lane.
 #pragma once
 
+#include "cpu/kernels.h"
+#include "cpu/lookahead.h"
 #include "cpu/vec.h"
 
 enum {
     // The accumulators take three quarters of the registers; a panel row and a broadcast take the rest.
     BLOCK_ROWS = 6,
+#ifdef AK_HAS_TILES
+    PANEL_VECTORS = 2,
+#else
     PANEL_VECTORS = VEC_REGISTERS / 8,
+#endif
     PANEL_WIDTH = PANEL_VECTORS * VEC_LANES,
 };
 
@@ -20,9 +26,12 @@ typedef struct product {
     ptrdiff_t row_step, depth_step;
     panel_row *panel;
     int rows, depth;
+    ak_gemm *gemm;    // optional
+    lookahead *ahead; // optional: it gets a turn for each block of rows
 } product;
 
 AK_INLINE void multiply_block(const product *m, int first, int rows, int vectors) {
+    if (m->ahead) take_turn(m->ahead);
     vec sums[BLOCK_ROWS][PANEL_VECTORS];
     unrolled_for (int n = 0; n < rows; n++)
         unrolled_for (int v = 0; v < vectors; v++) sums[n][v] = vec_splat(0);
@@ -39,9 +48,25 @@ AK_INLINE void multiply_block(const product *m, int first, int rows, int vectors
             m->out[first + n][v] = m->keep ? vec_fma(m->out[first + n][v], m->keep[v], sums[n][v]) : sums[n][v];
 }
 
+// Returns how many of the rows the other library took.
+static __attribute__((noinline, unused)) int multiply_with_gemm(product m, int vectors) {
+    enum { BAND = 128 };
+    panel_row sums[BAND];
+    for (int first = 0; first < m.rows; first += BAND) {
+        int rows = ak_min(BAND, m.rows - first);
+        if (!m.gemm(&(ak_gemm_args){(float *)(m.keep ? sums : m.out + first), m.scalars + first * m.row_step,
+                                    (const float *)m.panel, rows, m.depth, vectors * VEC_LANES, (int)m.row_step,
+                                    (int)m.depth_step, PANEL_WIDTH}))
+            return first;
+        for (int v = 0; v < vectors && m.keep; v++)
+            for (int n = 0; n < rows; n++) m.out[first + n][v] = vec_fma(m.out[first + n][v], m.keep[v], sums[n][v]);
+    }
+    return m.rows;
+}
+
 // Works on the first `vectors` of each panel row, which should be a constant.
 AK_INLINE void multiply(product m, int vectors) {
-    int n = 0;
+    int n = m.gemm ? multiply_with_gemm(m, vectors) : 0;
     // Eight rows go as two fours: a block of two has too few sums to hide the latency of an FMA.
     for (; n + BLOCK_ROWS <= m.rows && m.rows - n != 8; n += BLOCK_ROWS) multiply_block(&m, n, BLOCK_ROWS, vectors);
     for (; n + 4 <= m.rows; n += 4) multiply_block(&m, n, 4, vectors);

@@ -75,7 +75,12 @@ static inline void write_row(int32_t type, char *restrict row, const float *rest
     } else if (type == AK_F32) {
         for (int i = 0; i < count; i++) ak_write(AK_F32, row, i, from[i] * factor);
     } else if (type == AK_BF16) {
-        for (int i = 0; i < count; i++) ak_write(AK_BF16, row, i, from[i] * factor);
+        int i = 0;
+#ifdef AK_HAS_TILES
+        for (; i + 32 <= count; i += 32)
+            _mm512_storeu_si512(row + 2 * i, narrow(vec_load(from + i) * factor, vec_load(from + i + 16) * factor));
+#endif
+        for (; i < count; i++) ak_write(AK_BF16, row, i, from[i] * factor);
     } else {
         int i = 0;
         for (; i + VEC_LANES <= count; i += VEC_LANES) vec_store_f16(row + 2 * i, vec_load(from + i) * factor);

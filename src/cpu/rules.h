@@ -5,7 +5,11 @@
 #include "cpu/product.h"
 #include "cpu/rows.h"
 
+#ifdef AK_HAS_TILES
+enum { KEY_BLOCK = 256 }; // each block moves the results into the tiles and out again
+#else
 enum { KEY_BLOCK = 128 };
+#endif
 
 // The rules of up to a panel of query rows. Spare lanes repeat the last row.
 typedef struct query_lanes {
@@ -41,6 +45,10 @@ static inline void gather_queries(query_lanes *q, const ak_attention_task *task,
     q->patch = (ak_patch){task->sequence.index, wraps ? task->kv_head * p->group : q->head[0],
                           wraps ? (task->kv_head + 1) * p->group - 1 : q->head[count - 1], q->token[0], token};
     q->reach = ak_intersect(q->reach, ak_sparse_reach(p, q->patch));
+}
+
+static inline float score_scale(const ak_attention_task *task) {
+    return task->problem->scale * ak_head_value(&task->problem->k_scale, task->kv_head, 1);
 }
 
 static inline ak_key_span span_of_keys(const ak_attention_task *task, ak_range keys) {

@@ -3,23 +3,26 @@
 #include "cpu/operations.h"
 #include "cpu/threads.h"
 
-enum { TASK_STATE_BYTES = 256 << 10, TASKS_PER_THREAD = 2 };
+enum { TASK_STATE_BYTES = 256 << 10 };
 
 typedef struct job {
     const ak_ssd *problem;
     const ak_ssd_kernel *kernel;
+    ak_gemm *gemm;
     int64_t panels, each, shares; // of a group, of a task, and the tasks of a group
     int64_t scratch_bytes;
     char *scratch;
 } job;
 
 static job plan_job(const ak_device *device, const ak_ssd *p) {
-    job j = {p, ((const ak_cpu_isa *)device->state)->ssd, .each = 1};
+    const ak_cpu_isa *isa = device->state;
+    job j = {p, ak_uses_matrix_unit(isa, p->compute_type) ? isa->matrix->ssd : isa->ssd, isa->gemm, .each = 1};
     int64_t cached = TASK_STATE_BYTES / (j.kernel->panel_width * p->state_size * (int)sizeof(float));
     j.panels = p->group * ak_ceil_div(p->head_size, j.kernel->panel_width);
-    // One sequence may have nearly all the tokens, so each alone is shared among the threads.
-    int64_t wanted = device->processors > 1 ? device->processors * TASKS_PER_THREAD : 1;
-    j.shares = ak_min64(ak_max64(ak_ceil_div(j.panels, cached), ak_ceil_div(wanted, p->heads / p->group)), j.panels);
+    // One sequence may have nearly all the tokens, so each alone is shared among the threads. More shares than
+    // that would only repeat what a group's heads have in common.
+    j.shares = ak_min64(ak_max64(ak_ceil_div(j.panels, cached), ak_ceil_div(device->processors, p->heads / p->group)),
+                        j.panels);
     j.each = ak_ceil_div(j.panels, j.shares);
     j.scratch_bytes = ak_round_up(j.kernel->scratch_bytes(p, j.each), AK_WORKSPACE_ALIGNMENT);
     return j;
@@ -31,13 +34,13 @@ static void run_task(void *opaque, int64_t index, int worker) {
     ak_place at = ak_place_of(index, p->heads / p->group, (int32_t)j->shares); // a chunk, a group and a share
     int64_t first = at.head * j->panels / j->shares, end = (at.head + 1) * j->panels / j->shares;
     if (ak_restarts_at(p, at.batch))
-        j->kernel->scan(&(ak_scan_task){p, at.batch, at.token, (int32_t)(end - first), first},
+        j->kernel->scan(&(ak_scan_task){p, at.batch, at.token, (int32_t)(end - first), first, j->gemm},
                         j->scratch + worker * j->scratch_bytes);
 }
 
 ak_plan ak_cpu_plan_scan(const ak_device *device, const ak_ssd *p) {
     job j = plan_job(device, p);
-    return (ak_plan){j.kernel->name, AK_COUNTER_BYTES + device->processors * j.scratch_bytes};
+    return (ak_plan){j.kernel->names[!!j.gemm], AK_COUNTER_BYTES + device->processors * j.scratch_bytes};
 }
 
 ak_status ak_cpu_scan(const ak_call *call, const ak_ssd *p) {
@@ -51,6 +54,6 @@ ak_status ak_cpu_scan(const ak_call *call, const ak_ssd *p) {
 
 ak_status ak_cpu_step(const ak_call *call, const ak_ssd *p) {
     ak_run_ranges(call, (int64_t)p->batch * p->heads, (int64_t)p->head_size * p->state_size * 4,
-                  ((const ak_cpu_isa *)call->device->state)->ssd->step, p);
+                  ((const ak_cpu_isa *)call->device->state)->step, p);
     return AK_OK;
 }

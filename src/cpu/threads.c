@@ -65,11 +65,12 @@ static void run_in_team(phase *p, int threads, const ak_team *team) {
 }
 
 static void run_phase(const ak_device *device, int threads, phase p) {
-    if (device->team.count > 1 && p.tasks) {
+    if (device->team.count > 1) {
         run_in_team(&p, threads, &device->team);
         return;
     }
-    p.next = &(atomic_llong){0};
+    atomic_llong next = 0;
+    p.next = &next;
     if (threads == 1 || p.tasks <= 1)
         take_tasks(&p, 0);
     else if (device->parallel_for)
@@ -97,5 +98,6 @@ void ak_run_ranges(const ak_call *call, int64_t count, int64_t item_bytes, ak_ra
                    const void *job) {
     enum { TASK_BYTES = 64 << 10 }; // less would not repay waking a thread
     ranges r = {count, ak_ceil_div(TASK_BYTES, ak_max64(item_bytes, 1)), function, job};
-    run_phase(call->device, call->device->processors, (phase){run_range, &r, ak_ceil_div(count, r.each), NULL});
+    if (count)
+        run_phase(call->device, call->device->processors, (phase){run_range, &r, ak_ceil_div(count, r.each), NULL});
 }

@@ -62,6 +62,13 @@ AK_INLINE vec vec_tanh(vec x) {
     return growth / (growth + 2);
 }
 
+// ln(1 + e^x). With u = e^-|x|, ln(1 + u) is 2 atanh(u / (2 + u)), whose series converges quickly.
+AK_INLINE vec vec_softplus(vec x) {
+    vec u = vec_exp(-vec_max(x, -x)), s = u / (2 + u), series = vec_splat(0);
+    unrolled_for (int n = 13; n > 0; n -= 2) series = vec_fma(series, s * s, vec_splat(2.0f / (float)n));
+    return vec_fma(series, s, vec_max(vec_splat(0), x));
+}
+
 // y * z * sigmoid(z)
 AK_INLINE vec vec_gate(vec y, vec z) {
     vec small = vec_exp(-vec_max(z, -z));

@@ -21,7 +21,9 @@ AT(ak_context_args, threads, 16);
 AT(ak_context_args, checked, 20);
 AT(ak_context_args, parallel_for, 24);
 AT(ak_context_args, user, 32);
-SIZE(ak_context_args, 40);
+AT(ak_context_args, products, 40);
+AT(ak_context_args, reserved, 44);
+SIZE(ak_context_args, 48);
 
 AT(ak_team, struct_size, 0);
 AT(ak_team, index, 8);

@@ -10,26 +10,26 @@
 
 enum { MAX_THREADS = 1024 };
 
-static const char *const backend_names[] = {"auto", "cpu", "cuda", "hip"};
+static const char *const backend_names[] = {"auto", "cpu", "cuda", "hip", NULL};
+static const char *const products_names[] = {"auto", "own", "libxsmm", NULL};
+
+// A choice that is left to auto may be made by a variable.
+static ak_status choose(int32_t *choice, const char *variable, const char *const *names, const char *expected) {
+    const char *name = getenv(variable);
+    if (*choice || !name || !*name) return AK_OK;
+    while (names[*choice] && strcasecmp(name, names[*choice]) != 0) ++*choice;
+    AK_REQUIRE(names[*choice], "%s is \"%.64s\"; expected %s", variable, name, expected);
+    return AK_OK;
+}
 
 static ak_status open_backend(ak_backend backend, const ak_context_args *args, ak_context *context) {
     *context = (ak_context){.backend = backend, .table = &ak_cpu_table, .checked = args->checked};
-    context->device.index = args->device;
-    context->device.processors = args->threads;
-    context->device.parallel_for = args->parallel_for, context->device.user = args->user;
-    if (backend != AK_BACKEND_CPU) return ak_open_module(backend_names[backend], &context->device, &context->table);
-    return context->table->open(&context->device, ak_thread_error());
-}
-
-static ak_status backend_from_environment(ak_backend *backend) {
-    const char *name = getenv("ATTNKIT_BACKEND");
-    if (!name || !*name) return AK_OK;
-    for (size_t i = 0; i < AK_COUNT(backend_names); i++)
-        if (!strcasecmp(name, backend_names[i])) {
-            *backend = (ak_backend)i;
-            return AK_OK;
-        }
-    return AK_REFUSE(AK_INVALID, "ATTNKIT_BACKEND is \"%.64s\"; expected auto, cpu, cuda or hip", name);
+    ak_device *device = &context->device;
+    device->index = args->device, device->processors = args->threads;
+    if (backend != AK_BACKEND_CPU) return ak_open_module(backend_names[backend], device, &context->table);
+    device->parallel_for = args->parallel_for, device->user = args->user, device->products = args->products;
+    AK_TRY(choose(&device->products, "ATTNKIT_CPU_PRODUCTS", products_names, "auto, own or libxsmm"));
+    return context->table->open(device, ak_thread_error());
 }
 
 static ak_status open_context(const ak_context_args *args, ak_context *context) {
@@ -38,8 +38,10 @@ static ak_status open_context(const ak_context_args *args, ak_context *context) 
     AK_REQUIRE(args->device >= 0, "device is %d; expected 0 or more", args->device);
     AK_REQUIRE(args->threads >= 0 && args->threads <= MAX_THREADS, "threads is %d; expected 0 to %d", args->threads,
                MAX_THREADS);
-    ak_backend backend = (ak_backend)args->backend;
-    if (backend == AK_BACKEND_AUTO) AK_TRY(backend_from_environment(&backend));
+    AK_REQUIRE(args->products >= AK_PRODUCTS_AUTO && args->products <= AK_PRODUCTS_LIBXSMM,
+               "products is %d; expected an ak_products", args->products);
+    int32_t backend = args->backend;
+    AK_TRY(choose(&backend, "ATTNKIT_BACKEND", backend_names, "auto, cpu, cuda or hip"));
     if (backend != AK_BACKEND_AUTO) return open_backend(backend, args, context);
     for (backend = AK_BACKEND_CUDA; backend <= AK_BACKEND_HIP; backend++) {
         ak_status status = open_backend(backend, args, context);

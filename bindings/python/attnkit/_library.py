@@ -31,6 +31,7 @@ class ContextArgs(ctypes.Structure):
         ("struct_size", c_uint64),
         *_fields(c_int32, "backend device threads checked"),
         *_fields(c_void_p, "parallel_for user"),
+        *_fields(c_int32, "products reserved"),
     )
 
 

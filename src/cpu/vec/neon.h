@@ -1,0 +1,33 @@
+// AArch64's NEON: 32 registers of 4 floats.
+#pragma once
+
+#include <arm_neon.h>
+
+enum { VEC_LANES = 4, VEC_REGISTERS = 32 };
+typedef float vec __attribute__((vector_size(16)));
+typedef int32_t vec_ints __attribute__((vector_size(16)));
+
+AK_INLINE vec vec_splat(float x) { return vdupq_n_f32(x); }
+AK_INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+// NEON's own maximum would give NaN, or drop it, whichever side it is on.
+AK_INLINE vec vec_max(vec a, vec b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+AK_INLINE void vec_zip(vec a, vec b, vec *low, vec *high) { *low = vzip1q_f32(a, b), *high = vzip2q_f32(a, b); }
+AK_INLINE vec vec_fold(vec a, vec b) { return vpaddq_f32(a, b); }
+
+AK_INLINE int16x4_t widen_four_bytes(const void *from) {
+    uint32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(bytes))));
+}
+
+AK_INLINE vec_ints vec_load_i8(const void *from) { return vmovl_s16(widen_four_bytes(from)); }
+AK_INLINE vec vec_splat_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_dup_u16(from))); }
+AK_INLINE vec vec_load_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+AK_INLINE vec vec_load_bf16(const void *from) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16)); }
+AK_INLINE void vec_store_f16(void *to, vec x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+
+// As in x86.h, the bits move into an f16 that is 256 times too small.
+AK_INLINE vec vec_load_fp8(const void *from) {
+    uint16x4_t moved = vreinterpret_u16_s16(widen_four_bytes(from)) << 7;
+    return 256 * vcvt_f32_f16(vreinterpret_f16_u16(moved ^ ((moved + 0x80) & 0x4000)));
+}
