@@ -1,7 +1,9 @@
 add_executable(attnkit-bench attention_case.c cpu_machine.c main.c options.c plain_machine.c report.c ssd_case.c suite.c)
 attnkit_add_isa_sources(attnkit-bench "${ATTNKIT_ISAS}" cpu_loops.c)
 target_link_libraries(attnkit-bench PRIVATE harness)
-set_target_properties(attnkit-bench PROPERTIES LINKER_LANGUAGE C)
+file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(attnkit-bench PROPERTIES LINKER_LANGUAGE C INSTALL_RPATH $ORIGIN/${libraries})
+install(TARGETS attnkit-bench)
 
 if(ATTNKIT_HAS_CUDA)
   target_sources(attnkit-bench PRIVATE cuda_machine.cu)

@@ -130,7 +130,7 @@ int main(int argc, char **argv) {
     if (custom->name) check_shape(&b, with_defaults(*custom));
     bench_case cases[MOST_CASES];
     if (custom->name) *cases = attention_case(custom);
-    int status = run_cases(&b, cases, custom->name ? 1 : list_suite(backend, cases));
+    int status = run_cases(&b, cases, custom->name ? 1 : list_suite(backend, b.options.longer, cases));
     ak_context_destroy(b.context);
     return status;
 }

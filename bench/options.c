@@ -17,6 +17,7 @@ static const char help[] =
     "  --threads N       CPU threads\n"
     "  --products NAME   of f32 matrices on the CPU: auto (default), own or libxsmm\n"
     "  --case PATTERN    only the suite's cases that match, such as 'prefill*' or '@(ssd*|blocks*)'\n"
+    "  --longer N        the suite's sequences 1 to 10 times as long, to see how time and memory grow\n"
     "  --seconds S       time spent on each case (default 1 on the CPU, 0.2 on a GPU)\n"
     "  --json            results as JSON; progress still goes to stderr\n"
     "  --list-backends   which back ends work here, and why the others do not\n"
@@ -81,6 +82,7 @@ static const struct option flags[] = {
     {"threads", 1, NULL, 't'},
     {"products", 1, NULL, 'p'},
     {"case", 1, NULL, 'c'},
+    {"longer", 1, NULL, 'g'},
     {"seconds", 1, NULL, 's'},
     {"json", 0, NULL, 'j'},
     {"list-backends", 0, NULL, 'l'},
@@ -120,6 +122,9 @@ static void apply(options *o, int letter, const char *flag) {
     case 't': o->context.threads = whole_number(flag, 1); break;
     case 'p': o->context.products = choice_of(flag, products_names, AK_PRODUCTS_LIBXSMM, "auto, own or libxsmm"); break;
     case 'c': o->filter = optarg; break;
+    case 'g':
+        if ((o->longer = whole_number(flag, 1)) > 10) refuse(flag, "1 to 10");
+        break;
     case 's': o->seconds = positive_number(flag); break;
     case 'j': o->json = true; break;
     case 'l': o->list_backends = true; break;
@@ -156,6 +161,7 @@ static void apply(options *o, int letter, const char *flag) {
 
 options parse_options(int argc, char **argv) {
     options o = {.context.struct_size = sizeof o.context,
+                 .longer = 1,
                  .shape = {.batch = 1, .q_length = 2048, .q_heads = 32, .head_size = 128}};
     for (int letter, index = 0; (letter = getopt_long(argc, argv, "h", flags, &index)) != -1;)
         apply(&o, letter, flags[index].name);
@@ -163,8 +169,9 @@ options parse_options(int argc, char **argv) {
         fprintf(stderr, "attnkit-bench: \"%s\" is no option. Try attnkit-bench --help.\n", argv[optind]);
         exit(2);
     }
-    if (o.filter && o.shape.name) {
-        fputs("attnkit-bench: --case picks from the suite, so it does not go with a shape's flags.\n", stderr);
+    if ((o.filter || o.longer > 1) && o.shape.name) {
+        fputs("attnkit-bench: --case and --longer are for the suite, so they do not go with a shape's flags.\n",
+              stderr);
         exit(2);
     }
     return o;

@@ -7,6 +7,7 @@ typedef struct options {
     scenario shape;     // one case in place of the suite, if it has a name
     const char *filter; // a shell pattern over the suite's names
     double seconds;     // spent timing each case
+    int longer;         // what the suite's lengths are multiplied by
     bool json, list_backends, list_cases;
 } options;
 

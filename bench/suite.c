@@ -114,11 +114,20 @@ static const ssd_scenario gpu_ssd[] = {
     {0},
 };
 
-int list_suite(ak_backend backend, bench_case *cases) {
+int list_suite(ak_backend backend, int longer, bench_case *cases) {
+    static scenario attention[MOST_CASES];
+    static ssd_scenario ssd[MOST_CASES];
     int count = 0;
-    for (const scenario *s = backend == AK_BACKEND_CPU ? cpu_suite : gpu_suite; s->name; s++)
-        cases[count++] = attention_case(s);
-    for (const ssd_scenario *s = backend == AK_BACKEND_CPU ? cpu_ssd : gpu_ssd; s->name; s++)
-        cases[count++] = ssd_case(s);
+    for (const scenario *s = backend == AK_BACKEND_CPU ? cpu_suite : gpu_suite; s->name; s++) {
+        if (longer > 1 && s->kv_lengths) continue;
+        scenario *own = &attention[count];
+        *own = *s, own->q_length *= s->q_length == s->kv_length ? longer : 1, own->kv_length *= longer;
+        cases[count++] = attention_case(own);
+    }
+    for (const ssd_scenario *s = backend == AK_BACKEND_CPU ? cpu_ssd : gpu_ssd; s->name; s++) {
+        ssd_scenario *own = &ssd[count];
+        *own = *s, *(s->features & STEP ? &own->batch : &own->length) *= longer;
+        cases[count++] = ssd_case(own);
+    }
     return count;
 }

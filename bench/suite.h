@@ -5,4 +5,5 @@
 enum { MOST_CASES = 128 };
 
 // Fills in the standard cases of a back end, and returns how many there are.
-int list_suite(ak_backend backend, bench_case *cases);
+// Sequences are `longer` times as long, or for a step as many. Cases with lengths of their own are then left out.
+int list_suite(ak_backend backend, int longer, bench_case *cases);

@@ -10,7 +10,6 @@ else()
 endif()
 
 if(ATTNKIT_HAS_CUDA)
-  find_package(CUDAToolkit QUIET)
   find_library(ATTNKIT_NCCL nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
   find_path(ATTNKIT_NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 endif()

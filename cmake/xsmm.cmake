@@ -1,7 +1,7 @@
 # Sets ATTNKIT_HAS_XSMM, or says why not. Version 2 has another interface.
 set(ATTNKIT_HAS_XSMM OFF)
-if(NOT ATTNKIT_LIBXSMM)
-  message(STATUS "attnkit: libxsmm left out: ATTNKIT_LIBXSMM is OFF")
+if(NOT ATTNKIT_LIBXSMM OR NOT BUILD_SHARED_LIBS) # an archive cannot hide its copy from a host that has another
+  message(STATUS "attnkit: libxsmm left out: ATTNKIT_LIBXSMM or BUILD_SHARED_LIBS is OFF")
   return()
 endif()
 

@@ -6,7 +6,6 @@ function(add_example name output)
   set_tests_properties(example.${name} PROPERTIES LABELS cpu PASS_REGULAR_EXPRESSION "(^|\n)${output}\n")
 endfunction()
 
-add_example(attention "10.00 0.00\n3.30 6.70\n5.00 5.00")
 add_example(paged "30 tokens: 0.00\n31 tokens: 0.52\n32 tokens: 1.00\n33 tokens: 1.45\n34 tokens: 1.88")
 add_example(splash "density 0.0615\nglobal share 0.0154")
 

@@ -30,7 +30,7 @@ function(add_gpu_tests name)
   endif()
 endfunction()
 
-foreach(name cases random known_answers decode ssd training)
+foreach(name cases random hostile known_answers decode ssd training)
   add_test_program(${name})
   foreach(isa IN LISTS ATTNKIT_ISAS)
     add_test_on(${name} ${isa} cpu ATTNKIT_BACKEND=cpu ATTNKIT_CPU_ISA=${isa})
@@ -40,6 +40,9 @@ foreach(name cases random known_answers decode ssd training)
     add_test_on(${name} sm${arch} gpu ATTNKIT_BACKEND=cuda ATTNKIT_CUDA_ARCH=${arch})
   endforeach()
 endforeach()
+
+add_subdirectory(hostile)
+target_link_libraries(test_hostile PRIVATE hostile)
 
 foreach(name bad_input hosting packing serving sparse)
   add_test_program(${name})
@@ -57,6 +60,23 @@ if(ATTNKIT_HAS_XSMM)
   foreach(name random known_answers ssd training)
     add_test_on(${name} libxsmm cpu ATTNKIT_BACKEND=cpu ATTNKIT_CPU_PRODUCTS=libxsmm)
   endforeach()
+endif()
+
+if(BUILD_SHARED_LIBS) # it knows the library's allocations by where they are called from
+  add_test_program(allocation)
+  target_compile_options(test_allocation PRIVATE -fno-sanitize=all) # a sanitizer allocates before it is ready
+  add_test_on(allocation cpu cpu ATTNKIT_BACKEND=cpu)
+  add_gpu_tests(allocation)
+endif()
+
+add_test_program(abi)
+add_test_on(abi cpu cpu ATTNKIT_BACKEND=cpu)
+
+find_path(DLPACK_INCLUDE dlpack/dlpack.h)
+if(DLPACK_INCLUDE)
+  add_test_program(dlpack)
+  target_include_directories(test_dlpack SYSTEM PRIVATE ${DLPACK_INCLUDE})
+  add_test_on(dlpack cpu cpu ATTNKIT_BACKEND=cpu)
 endif()
 
 add_test_program(threads)

@@ -81,6 +81,14 @@ static void bad_layouts(void **state) {
     REFUSED(a.lse.data = (char *)a.v.data + 64, "lse overlaps v");
 }
 
+static void a_job_beyond_the_address_space(void **state) {
+    ak_attention_args a = valid_call(PACKED, 0);
+    a.cu_seqlens_q.shape[0] = a.cu_seqlens_k.shape[0] = INT32_MAX,
+    a.cu_seqlens_q.stride[0] = a.cu_seqlens_k.stride[0] = 0;
+    a.q = a.out = ak_dense_tensor(a.q.data, AK_F32, SHAPE(1, 1 << 30, 32)), a.lse = (ak_tensor){0};
+    expect_message(ak_attention_query(context, &a, NULL, NULL), AK_UNSUPPORTED, "overflow the address space");
+}
+
 static void bad_numbers(void **state) {
     REFUSED(a.scale = NAN, "scale is nan");
     REFUSED(a.scale = INFINITY, "scale is inf");
@@ -143,24 +151,6 @@ static void host_memory_on_a_gpu(void **state) {
     REFUSED_WITH(KV_LENGTHS, a.kv_lengths.data = host, "host memory");
 }
 
-static void structs_of_other_sizes(void **state) {
-    struct {
-        ak_attention_args args;
-        uint64_t future;
-    } longer = {valid_call(0, 0), 0};
-    ak_attention_args shorter = longer.args;
-    shorter.struct_size = offsetof(ak_attention_args, stream);
-    shorter.scale = NAN; // past the end, so never read
-    attend(&shorter);
-    assert_true(worst_error(&memory, &longer.args) <= 1);
-
-    longer.args = on_device(&memory, longer.args);
-    longer.args.struct_size = sizeof longer;
-    assert_int_equal(ak_flash_attention(context, &longer.args), AK_OK);
-    longer.future = 1;
-    expect_message(ak_flash_attention(context, &longer.args), AK_UNSUPPORTED, "struct_size");
-}
-
 static void expect_no_context(ak_context_args args, ak_status status, const char *words) {
     ak_context *made = NULL;
     args.struct_size = sizeof args;
@@ -185,10 +175,14 @@ static void bad_contexts(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(missing_things),       TEST(wrong_ranks_shapes_and_types),
-        TEST(bad_layouts),          TEST(bad_numbers),
-        TEST(bad_indices),          TEST(bad_indices_stay_in_bounds_on_a_gpu),
-        TEST(host_memory_on_a_gpu), TEST(structs_of_other_sizes),
+        TEST(missing_things),
+        TEST(wrong_ranks_shapes_and_types),
+        TEST(bad_layouts),
+        TEST(a_job_beyond_the_address_space),
+        TEST(bad_numbers),
+        TEST(bad_indices),
+        TEST(bad_indices_stay_in_bounds_on_a_gpu),
+        TEST(host_memory_on_a_gpu),
         TEST(bad_contexts), // last, since it changes the environment
     };
     return RUN_TESTS(tests);

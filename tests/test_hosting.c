@@ -1,5 +1,6 @@
 // The library as a guest in someone else's process.
 #include "fixture.h"
+#include "harness/ssd.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -10,22 +11,52 @@ static const scenario prefill = {"", 2, 200, 300, 4, 2, 64, .features = CAUSAL |
 
 static size_t out_bytes(const ak_attention_args *a) { return (size_t)buffer_of(&memory, a->out.data)->bytes; }
 
-static void *call_often(void *args) {
-    for (int i = 0; i < 10; i++) must(ak_flash_attention(context, args));
+typedef struct guest {
+    pthread_t thread;
+    ak_attention_args attention, twin;
+    ak_ssd_args ssd;
+    int index, faults;
+} guest;
+
+// Each thread also gets refused, and must find its own message.
+static void *call_often(void *opaque) {
+    guest *g = opaque;
+    char own[32];
+    snprintf(own, sizeof own, "chunk is %d;", -1 - g->index);
+    for (int i = 0; i < (is_emulated() ? 1 : 5); i++) {
+        ak_attention_args bad = g->twin;
+        bad.chunk = -1 - g->index;
+        g->faults += ak_flash_attention(context, &bad) != AK_INVALID;
+        g->faults += ak_flash_attention(context, &g->twin) != AK_OK || ak_ssd_scan(context, &g->ssd) != AK_OK;
+        g->faults += !strstr(ak_last_error(), own) || !*ak_context_description(NULL);
+    }
     return NULL;
 }
 
-static void threads_share_a_context_and_get_the_same_bits(void **state) {
-    enum { THREADS = 4 };
-    ak_attention_args calls[THREADS], twins[THREADS];
-    pthread_t threads[THREADS];
-    for (int i = 0; i < THREADS; i++) twins[i] = on_device(&memory, calls[i] = make_call(&memory, prefill, 1));
+static void eight_threads_share_a_context_and_a_mask(void **state) {
+    enum { THREADS = 8 };
+    guest guests[THREADS];
+    ak_ssd_args scans[THREADS];
+    scenario s = prefill;
+    s.splash_window = 150, s.batch = 1;
+    const ssd_scenario scan = {"", 1, 70, 2, 1, 16, 16, .type = AK_BF16};
+    for (int i = 0; i < THREADS; i++) {
+        guest *g = &guests[i];
+        *g = (guest){.attention = make_call(&memory, s, 1), .index = i};
+        g->attention.splash_mask = guests->attention.splash_mask, s.splash_window = 0;
+        g->twin = on_device(&memory, g->attention);
+        g->ssd = ssd_on_device(&memory, scans[i] = make_ssd_call(&memory, scan, 3));
+    }
     arena_upload(&memory);
-    for (int i = 0; i < THREADS; i++) assert_int_equal(pthread_create(&threads[i], NULL, call_often, &twins[i]), 0);
-    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+    for (guest *g = guests; g < guests + THREADS; g++) assert_false(pthread_create(&g->thread, NULL, call_often, g));
+    for (guest *g = guests; g < guests + THREADS; g++) pthread_join(g->thread, NULL);
     arena_download(&memory);
-    for (int i = 1; i < THREADS; i++) assert_memory_equal(calls[0].out.data, calls[i].out.data, out_bytes(calls));
-    assert_true(worst_error(&memory, calls) <= 1);
+    for (int i = 0; i < THREADS; i++) {
+        assert_int_equal(guests[i].faults, 0);
+        assert_memory_equal(guests->attention.out.data, guests[i].attention.out.data, out_bytes(&guests->attention));
+        assert_memory_equal(scans->out.data, scans[i].out.data, (size_t)buffer_of(&memory, scans->out.data)->bytes);
+    }
+    assert_true(worst_error(&memory, &guests->attention) <= 1 && ssd_error(&memory, scans, 1) <= 1);
 }
 
 static void a_forked_child_gets_the_same_result(void **state) {
@@ -101,7 +132,7 @@ static void a_gpu_refuses_a_team(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {TEST(threads_share_a_context_and_get_the_same_bits),
+    const struct CMUnitTest tests[] = {TEST(eight_threads_share_a_context_and_a_mask),
                                        TEST(a_forked_child_gets_the_same_result),
                                        TEST(a_call_inside_a_parallel_region),
                                        TEST(one_cpu_in_the_affinity_mask),

@@ -13,19 +13,9 @@ static ak_tensor random_rows(ak_type type, int32_t rank, const int64_t *shape) {
     return t;
 }
 
-// Within half a step of the cache's type; q4_0's far end is a whole step from its last code.
 static void expect_stored(const ak_tensor *rows, int token, const ak_tensor *cache, int slot, int head, double scale) {
-    static const double steps[] = {[AK_F32] = 0x1p-22, 0x1p-11, 0x1p-8, 0x1p-4, 0.5 / 127 + 1e-3, 1.0 / 8 + 1e-3};
-    double given[96], stored[96];
-    int size = (int)cache->shape[3];
-    decode_row((ak_type)rows->type, address_of(rows, token, head, 0, 0), size, given);
-    decode_row((ak_type)cache->type, address_of(cache, slot / 4, slot % 4, head, 0), size, stored);
-    for (int i = 0; i < size; i++) {
-        double largest = fmax(fabs(given[i] / scale), 0x1p-6);
-        for (int j = 0; j < 32 && cache->type >= AK_Q8_0; j++)
-            largest = fmax(largest, fabs(given[i / 32 * 32 + j] / scale));
-        assert_true(fabs(stored[i] - given[i] / scale) <= 1.001 * steps[cache->type] * largest);
-    }
+    assert_true(is_rounded((ak_type)rows->type, address_of(rows, token, head, 0, 0), (ak_type)cache->type,
+                           address_of(cache, slot / 4, slot % 4, head, 0), (int)cache->shape[3], scale));
 }
 
 static void rows_reach_their_slots_and_no_others(void **state) {

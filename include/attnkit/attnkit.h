@@ -291,7 +291,7 @@ typedef struct ak_attention_args {
     ak_tensor lse; // [B, Sq, Hq] f32, optional: ln of the softmax's denominator
 
     void *stream;            // a cudaStream_t or hipStream_t; the CPU ignores it
-    void *workspace;         // optional scratch on the device, of any content. With it, a call allocates nothing
+    void *workspace;         // optional scratch on the device, of any content. With it, only libxsmm allocates
     uint64_t workspace_size; // in bytes; ak_attention_query says how many are needed
 
     // Sequences. Index tensors are i32.

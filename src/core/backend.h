@@ -76,9 +76,9 @@ typedef struct ak_backend_table {
 
 #define AK_STRUCT_BYTES (sizeof(ak_attention) + sizeof(ak_device))
 
-// The one symbol that a GPU module exports. It gives a table for each family of devices, and then NULL.
+// The one symbol that a GPU module exports, as ak_<name>_tables. It gives a table for each family of devices, and
+// then NULL.
 typedef const ak_backend_table *ak_module_function(int family);
-#define AK_MODULE_SYMBOL "ak_module_table"
 
 AK_INLINE char *ak_aligned(void *memory) { return (char *)memory + -(uintptr_t)memory % AK_WORKSPACE_ALIGNMENT; }
 

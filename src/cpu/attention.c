@@ -1,7 +1,8 @@
 // Cuts an attention problem into tasks for the threads: by heads and query rows, and for decode by keys too.
-#include "cpu/kernels.h"
+#include "cpu/levels.h"
 #include "cpu/operations.h"
 #include "cpu/threads.h"
+#include "cpu/xsmm.h"
 
 enum {
     TASKS_PER_THREAD = 8, // enough to even out causal and ragged work
@@ -47,9 +48,10 @@ static int64_t most_partials(const job *j) {
 }
 
 static job plan_job(const ak_device *device, const ak_attention *p) {
-    job j = {.problem = p, .isa = device->state, .threads = device->processors, .workspace_bytes = AK_COUNTER_BYTES};
-    j.prefill =
-        !p->dropout.threshold && ak_uses_matrix_unit(j.isa, p->compute_type) ? j.isa->matrix->prefill : j.isa->prefill;
+    job j = {
+        .problem = p, .isa = ak_isa_of(device), .threads = device->processors, .workspace_bytes = AK_COUNTER_BYTES};
+    const ak_matrix_unit *matrix = p->dropout.threshold ? NULL : ak_matrix_unit_of(device, p->compute_type);
+    j.prefill = matrix ? matrix->prefill : j.isa->prefill;
     const ak_cpu_kernel *prefill = j.prefill, *decode = j.isa->decode;
     double rows = (double)p->queries.tokens * p->q_heads * (p->queries.starts.data ? 1 : p->batch);
     if (2 * rows * p->keys.max_length * (p->head_size + p->value_size) < AK_SERIAL_FLOPS) j.threads = 1;
@@ -136,7 +138,7 @@ static void run_task(void *opaque, int64_t index, int worker) {
     if (j->call->progress) j->call->progress(j->call->ring);
     const cut *c = cut_of_task(j, index);
     ak_attention_task task = {p, ak_sequence_at(p, (int32_t)(c - j->cuts)), .keys = {0, INT32_MAX},
-                              .gemm = j->isa->gemm};
+                              .gemm = ak_gemm_of(j->call->device)};
     const ak_sequence *s = &task.sequence;
     int64_t runs = row_runs(j, s), head_runs = ak_ceil_div(p->kv_heads, c->heads);
     index -= c->first_task;
@@ -196,7 +198,7 @@ void ak_cpu_fill_layout(const ak_call *call, const ak_layout *layout) {
 
 ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *problem) {
     job j = plan_job(device, problem);
-    return (ak_plan){kernel_for(&j, problem->queries.max_length)->names[!!j.isa->gemm], j.workspace_bytes};
+    return (ak_plan){kernel_for(&j, problem->queries.max_length)->names[!!ak_gemm_of(device)], j.workspace_bytes};
 }
 
 ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem) {

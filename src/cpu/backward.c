@@ -1,8 +1,9 @@
 // Shares a backward pass among threads, without atomics. Where heads are too few, their rows and keys are both dealt
 // into parts, and in phase t the rows of part n meet the keys of part n + t. So no two tasks add to the same sums.
-#include "cpu/kernels.h"
+#include "cpu/levels.h"
 #include "cpu/operations.h"
 #include "cpu/threads.h"
+#include "cpu/xsmm.h"
 
 enum {
     TASK_ROWS = 512, // five panels of them stay in L2
@@ -26,7 +27,7 @@ static ak_rows take_floats(job *j, char *workspace, const ak_side *side, int32_t
 }
 
 static void plan_job(job *j, const ak_device *device, const ak_backward *g, char *workspace) {
-    *j = (job){*g, device->state, .threads = device->processors, .workspace_bytes = AK_COUNTER_BYTES};
+    *j = (job){*g, ak_isa_of(device), .threads = device->processors, .workspace_bytes = AK_COUNTER_BYTES};
     ak_attention *p = &j->problem.forward;
     j->scratch_bytes = ak_round_up(j->isa->backward->scratch_bytes(p, TASK_ROWS), AK_WORKSPACE_ALIGNMENT);
     j->scratch = ak_take(workspace, &j->workspace_bytes, j->threads * j->scratch_bytes);
@@ -108,7 +109,7 @@ static void run_task(void *opaque, int64_t index, int worker) {
     const job *j = opaque;
     const ak_attention *p = &j->problem.forward;
     ak_place first = ak_place_of(index, j->head_tasks, j->parts); // its token is a KV head, and its head a part
-    ak_backward_task task = {{p, .kv_heads = 1, .keys = {0, INT32_MAX}, .gemm = j->isa->gemm},
+    ak_backward_task task = {{p, .kv_heads = 1, .keys = {0, INT32_MAX}, .gemm = ak_gemm_of(j->call->device)},
                              &j->problem,
                              j->terms,
                              j->dq,
@@ -151,7 +152,7 @@ static void finish_head(void *opaque, int64_t head, int worker) {
 ak_plan ak_cpu_plan_backward(const ak_device *device, const ak_backward *problem) {
     job j;
     plan_job(&j, device, problem, NULL);
-    return (ak_plan){j.isa->backward->names[!!j.isa->gemm], j.workspace_bytes};
+    return (ak_plan){j.isa->backward->names[!!ak_gemm_of(device)], j.workspace_bytes};
 }
 
 ak_status ak_cpu_backward(const ak_call *call, const ak_backward *problem) {

@@ -96,14 +96,7 @@ typedef struct ak_cpu_isa {
     const ak_ssd_kernel *ssd;
     void (*step)(const void *problem, int64_t first, int64_t end); // counts heads over all sequences
     ak_row_kernels rows;
-    // A device's own copy of the table may add these.
-    const ak_matrix_unit *matrix;
-    ak_gemm *gemm;
 } ak_cpu_isa;
 
 extern const ak_cpu_isa ak_isa_portable, ak_isa_avx2, ak_isa_avx512, ak_isa_neon;
 extern const ak_matrix_unit ak_matrix_amx; // it needs AVX-512
-
-static inline bool ak_uses_matrix_unit(const ak_cpu_isa *isa, int32_t compute_type) {
-    return compute_type == AK_BF16 && isa->matrix && isa->matrix->permitted();
-}

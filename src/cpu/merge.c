@@ -1,4 +1,4 @@
-#include "cpu/kernels.h"
+#include "cpu/levels.h"
 #include "cpu/operations.h"
 #include "cpu/threads.h"
 
@@ -24,7 +24,7 @@ static void merge_rows(const void *opaque, int64_t first, int64_t end) {
 }
 
 ak_status ak_cpu_merge(const ak_call *call, const ak_merge *p) {
-    job j = {p, &((const ak_cpu_isa *)call->device->state)->rows};
+    job j = {p, &ak_isa_of(call->device)->rows};
     ak_run_ranges(call, (int64_t)p->batch * p->tokens * p->heads, 4 * p->count * p->value_size, merge_rows, &j);
     return AK_OK;
 }

@@ -1,7 +1,8 @@
 // Cuts an SSD scan or step into tasks for the threads.
-#include "cpu/kernels.h"
+#include "cpu/levels.h"
 #include "cpu/operations.h"
 #include "cpu/threads.h"
+#include "cpu/xsmm.h"
 
 enum { TASK_STATE_BYTES = 256 << 10 };
 
@@ -15,8 +16,8 @@ typedef struct job {
 } job;
 
 static job plan_job(const ak_device *device, const ak_ssd *p) {
-    const ak_cpu_isa *isa = device->state;
-    job j = {p, ak_uses_matrix_unit(isa, p->compute_type) ? isa->matrix->ssd : isa->ssd, isa->gemm, .each = 1};
+    const ak_matrix_unit *matrix = ak_matrix_unit_of(device, p->compute_type);
+    job j = {p, matrix ? matrix->ssd : ak_isa_of(device)->ssd, ak_gemm_of(device), .each = 1};
     int64_t cached = TASK_STATE_BYTES / (j.kernel->panel_width * p->state_size * (int)sizeof(float));
     j.panels = p->group * ak_ceil_div(p->head_size, j.kernel->panel_width);
     // One sequence may have nearly all the tokens, so each alone is shared among the threads. More shares than
@@ -54,6 +55,6 @@ ak_status ak_cpu_scan(const ak_call *call, const ak_ssd *p) {
 
 ak_status ak_cpu_step(const ak_call *call, const ak_ssd *p) {
     ak_run_ranges(call, (int64_t)p->batch * p->heads, (int64_t)p->head_size * p->state_size * 4,
-                  ((const ak_cpu_isa *)call->device->state)->step, p);
+                  ak_isa_of(call->device)->step, p);
     return AK_OK;
 }

@@ -14,13 +14,20 @@ static bool multiply(const ak_gemm_args *g) {
     return kernel;
 }
 
-ak_gemm *ak_choose_gemm(ak_products products) {
+ak_status ak_choose_products(ak_device *device, ak_error *error) {
     // It wins only where it has AVX and we have no more than SSE2.
     bool faster = __builtin_cpu_supports("avx") && !__builtin_cpu_supports("avx2");
-    if (products == AK_PRODUCTS_OWN || (products == AK_PRODUCTS_AUTO && !faster)) return NULL;
-    libxsmm_init();
-    return multiply;
+    if (device->products == AK_PRODUCTS_AUTO && faster) device->products = AK_PRODUCTS_LIBXSMM;
+    if (ak_gemm_of(device)) libxsmm_init();
+    return AK_OK;
 }
+
+ak_gemm *ak_gemm_of(const ak_device *device) { return device->products == AK_PRODUCTS_LIBXSMM ? multiply : NULL; }
 #else
-ak_gemm *ak_choose_gemm(ak_products products) { return NULL; }
+ak_status ak_choose_products(ak_device *device, ak_error *error) {
+    if (device->products != AK_PRODUCTS_LIBXSMM) return AK_OK;
+    return AK_FAIL(error, AK_UNSUPPORTED, "libxsmm's products were asked for, and this build has none");
+}
+
+ak_gemm *ak_gemm_of(const ak_device *device) { return NULL; }
 #endif

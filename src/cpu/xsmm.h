@@ -1,7 +1,9 @@
-// The f32 products from libxsmm, where the build has found it.
 #pragma once
 
+#include "core/backend.h"
 #include "cpu/kernels.h"
 
-// NULL for our own products, and in a build without libxsmm.
-ak_gemm *ak_choose_gemm(ak_products products);
+// Settles a device's products where they are left to auto, and starts libxsmm if they are its.
+ak_status ak_choose_products(ak_device *device, ak_error *error);
+// NULL where our own kernels serve.
+ak_gemm *ak_gemm_of(const ak_device *device);

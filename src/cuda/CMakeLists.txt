@@ -1,15 +1,15 @@
-add_library(attnkit_cuda MODULE backend.cu ${ATTNKIT_GPU_SOURCES})
-target_include_directories(attnkit_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
-target_compile_definitions(attnkit_cuda PRIVATE AK_VENDOR_HEADER="cuda/vendor.cuh" AK_HAS_SM90=$<BOOL:${ATTNKIT_HAS_SM90}>)
-target_compile_options(attnkit_cuda PRIVATE --threads=0)
-target_link_options(attnkit_cuda PRIVATE LINKER:--exclude-libs,ALL) # the static runtime stays private
-add_dependencies(attnkit attnkit_cuda)
-install(TARGETS attnkit_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+include_directories(${PROJECT_SOURCE_DIR}/include ..)
+
+add_library(attnkit_mma OBJECT backend.cu ${ATTNKIT_GPU_SOURCES})
+target_compile_definitions(attnkit_mma PRIVATE AK_VENDOR_HEADER="cuda/vendor.cuh" AK_HAS_SM90=$<BOOL:${ATTNKIT_HAS_SM90}>)
+target_compile_options(attnkit_mma PRIVATE --threads=0)
+set(objects attnkit_mma)
 
 if(ATTNKIT_HAS_SM90)
   add_library(attnkit_sm90 OBJECT sm90/attention.cu sm90/backward.cu)
-  target_include_directories(attnkit_sm90 PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
   target_compile_options(attnkit_sm90 PRIVATE -Xptxas=--warn-on-spills)
   set_target_properties(attnkit_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_link_libraries(attnkit_cuda PRIVATE attnkit_sm90)
+  list(APPEND objects attnkit_sm90)
 endif()
+
+attnkit_add_backend(cuda "${objects}" "-L${CUDAToolkit_LIBRARY_DIR};cudart_static;rt")

@@ -64,4 +64,4 @@ BackwardKernels fastest_backward(const ak_device &device) {
 
 } // namespace ak
 
-extern "C" AK_API const ak_backend_table *ak_module_table(int n) { return n ? nullptr : ak::backend_table(); }
+extern "C" AK_API const ak_backend_table *ak_cuda_tables(int n) { return n ? nullptr : ak::backend_table(); }

@@ -226,3 +226,10 @@ AT(ak_pad_args, value, 168);
 AT(ak_pad_args, stream, 176);
 SIZE(ak_pad_args, 184);
 #endif
+
+// Fields hold these as plain integers, so no comparison of binaries would see them change.
+_Static_assert(AK_PRODUCTS_OWN == 1 && AK_PRODUCTS_LIBXSMM == 2 && AK_ALIGN_END == 0 && AK_ALIGN_START == 1, "changed");
+_Static_assert(AK_MASK_CAUSAL == 1 && AK_MASK_LOCAL == 2 && AK_MASK_CHUNKED == 3 && AK_MASK_PREFIX_LM == 4 &&
+                   AK_MASK_KEYS == 5 && AK_MASK_QUERIES == 6 && AK_MASK_DENSE == 7 && AK_MASK_CALLBACK == 8 &&
+                   AK_MASK_NOT == 9 && AK_MASK_AND == 10 && AK_MASK_OR == 11,
+               "changed");

@@ -159,9 +159,22 @@ static ak_status read_tensor_rules(ak_attention_request *r) {
     return args->gradients ? ak_read_gradients(r, pairs) : AK_OK;
 }
 
+// Strides of 0 can describe a job of any size. Below this one, no back end's workspace overflows: it has at most 4 KB
+// for each row and head, 512 partial rows for each sequence, and a bit for each 2048 pairs.
+static ak_status check_size(const ak_attention *p) {
+    double queries = (p->queries.starts.data ? 1.0 : p->batch) * p->queries.tokens;
+    double keys = (p->keys.starts.data || p->page_table.data ? 1.0 : p->batch) * p->keys.tokens;
+    int32_t heads = ak_max(p->q_heads, p->kv_heads);
+    if (((queries + 512.0 * p->batch) * (1 + p->keys.max_length / 0x1p24) + keys) * heads < 0x1p48) return AK_OK;
+    return AK_REFUSE(AK_UNSUPPORTED,
+                     "%d sequences of %.0f queries and %.0f keys, in %d heads, overflow the address space", p->batch,
+                     queries, keys, heads);
+}
+
 ak_status ak_read_attention(ak_attention_request *r, const ak_context *context, const ak_attention_args *args) {
     AK_TRY(ak_resolve_context(&context));
     AK_TRY(ak_read_args(&r->args, sizeof r->args, args));
+    AK_TRY(ak_check_reserved(r->args.reserved));
     r->context = context;
     r->problem = (ak_attention){.batch_invariant = r->args.batch_invariant};
     r->operands.count = 0;
@@ -171,6 +184,7 @@ ak_status ak_read_attention(ak_attention_request *r, const ak_context *context, 
     AK_TRY(ak_join_team(&r->context, r->args.team, &r->of_team));
     AK_TRY(read_rows(&r->args, &r->operands, &r->problem));
     AK_TRY(read_sequences(&r->args, &r->operands, &r->problem));
+    AK_TRY(check_size(&r->problem));
     AK_TRY(read_scores(&r->args, &r->operands, &r->problem));
     AK_TRY(read_dropout(&r->args, &r->operands, &r->problem.dropout));
     AK_TRY(read_position_rules(&r->args, &r->problem));

@@ -3,6 +3,7 @@
 #include "cpu/backend.h"
 #include "dispatch/module.h"
 #include "dispatch/status.h"
+#include "dispatch/structs.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -22,11 +23,25 @@ static ak_status choose(int32_t *choice, const char *variable, const char *const
     return AK_OK;
 }
 
+static ak_status open_module(const char *name, ak_context *context) {
+    ak_module_function *tables;
+    AK_TRY(ak_find_module(name, &tables));
+    ak_status status = AK_UNSUPPORTED;
+    for (int family = 0; status == AK_UNSUPPORTED && (context->table = tables(family)); family++) {
+        const ak_backend_table *table = context->table;
+        if (strcmp(table->version, AK_VERSION) != 0 || table->struct_bytes != AK_STRUCT_BYTES)
+            return AK_REFUSE(AK_UNSUPPORTED, "the %s module (%s) is from another build than the library (%s)", name,
+                             table->version, AK_VERSION);
+        status = table->open(&context->device, ak_thread_error());
+    }
+    return status;
+}
+
 static ak_status open_backend(ak_backend backend, const ak_context_args *args, ak_context *context) {
     *context = (ak_context){.backend = backend, .table = &ak_cpu_table, .checked = args->checked};
     ak_device *device = &context->device;
     device->index = args->device, device->processors = args->threads;
-    if (backend != AK_BACKEND_CPU) return ak_open_module(backend_names[backend], device, &context->table);
+    if (backend != AK_BACKEND_CPU) return open_module(backend_names[backend], context);
     device->parallel_for = args->parallel_for, device->user = args->user, device->products = args->products;
     AK_TRY(choose(&device->products, "ATTNKIT_CPU_PRODUCTS", products_names, "auto, own or libxsmm"));
     return context->table->open(device, ak_thread_error());
@@ -40,6 +55,7 @@ static ak_status open_context(const ak_context_args *args, ak_context *context) 
                MAX_THREADS);
     AK_REQUIRE(args->products >= AK_PRODUCTS_AUTO && args->products <= AK_PRODUCTS_LIBXSMM,
                "products is %d; expected an ak_products", args->products);
+    AK_TRY(ak_check_reserved(args->reserved));
     int32_t backend = args->backend;
     AK_TRY(choose(&backend, "ATTNKIT_BACKEND", backend_names, "auto, cpu, cuda or hip"));
     if (backend != AK_BACKEND_AUTO) return open_backend(backend, args, context);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dispatch/status.h"
+#include "dispatch/structs.h"
 #include "dispatch/tensor.h"
 
 // These expect `args` and `operands` in scope, and take the field's name for the message from its spelling.

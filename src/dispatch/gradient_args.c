@@ -27,6 +27,7 @@ ak_status ak_read_gradients(ak_attention_request *r, ak_shape pairs) {
     const ak_gradient_args *args = &r->gradients;
     ak_operands *operands = &r->operands;
     AK_TRY(ak_read_args(&r->gradients, sizeof r->gradients, forward->gradients));
+    AK_TRY(ak_check_reserved(args->reserved));
     AK_TRY(check_support(forward, &r->problem));
     AK_REQUIRE(ak_given(&forward->lse), "lse is missing; a backward pass needs that of the forward one");
     AK_REQUIRE(ak_given(&forward->sinks) || !ak_given(&args->dsinks), "dsinks is given without sinks");

@@ -37,7 +37,7 @@ typedef struct ak_claims {
 
 // The claimant of an id, or 0. Claims outside the window are forgotten.
 int64_t *ak_claim(ak_claims *claims, int32_t id);
-// Start with `next` at 0.
+// Start with `next` at 0; the rest needs no value.
 bool ak_next_window(ak_claims *claims);
 
 // The texts name the fields, for messages.

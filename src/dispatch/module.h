@@ -2,5 +2,5 @@
 
 #include "core/backend.h"
 
-// Loads libattnkit_<name>.so from the folder that holds this library, for good.
-ak_status ak_open_module(const char *name, ak_device *device, const ak_backend_table **table);
+// A shared build has module_shared.c, and a static one module_static.c.
+ak_status ak_find_module(const char *name, ak_module_function **tables);

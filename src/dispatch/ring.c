@@ -3,10 +3,13 @@
 
 #include "dispatch/indices.h"
 #include "dispatch/status.h"
+#include "dispatch/structs.h"
 #include "dispatch/workspace.h"
 #include "ring/ring.h"
 
 #include <stdlib.h>
+
+enum { MOST_RANKS = 1 << 14 };
 
 // What all ranks must agree on.
 // clang-format off
@@ -53,11 +56,25 @@ static uint32_t checksum(const ak_table *lengths, int32_t batch) {
     return sum;
 }
 
+static ak_status gather(const ak_transport *t, const void *own, void *all, size_t bytes) {
+    if (t->size == 1) return memcpy(all, own, bytes), AK_OK;
+    const char *trouble = t->gather(t->user, own, all, bytes);
+    return trouble ? AK_REFUSE(AK_DEVICE_FAILURE, "the transport failed: %.250s", trouble) : AK_OK;
+}
+
+// A rank with no room for the notes could not confer, so the ranks first tell each other of that, in a byte.
+static ak_status call_the_roll(const ak_transport *t, bool ready) {
+    bool all[MOST_RANKS];
+    AK_TRY(gather(t, &ready, all, sizeof ready));
+    const bool *lacking = ready ? memchr(all, false, (size_t)t->size) : all + t->rank;
+    if (!lacking) return AK_OK;
+    return AK_REFUSE(AK_OUT_OF_MEMORY, "rank %td has no memory for a ring of %d", lacking - all, t->size);
+}
+
 static ak_status confer(conference *c, ak_status status) {
     const ak_transport *t = &c->ring.transport;
-    c->own.status = status, c->own.error = *ak_thread_error(), c->notes[0] = c->own;
-    const char *trouble = t->size > 1 ? t->gather(t->user, &c->own, c->notes, sizeof c->own) : NULL;
-    if (trouble) return AK_REFUSE(AK_DEVICE_FAILURE, "the transport failed: %.250s", trouble);
+    c->own.status = status, c->own.error = *ak_thread_error();
+    AK_TRY(gather(t, &c->own, c->notes, sizeof c->own));
     for (int32_t rank = 0; rank < t->size && !status; rank++)
         if (c->notes[rank].status)
             return AK_REFUSE(c->notes[rank].status, "rank %d: %.290s", rank, c->notes[rank].error.text);
@@ -82,6 +99,7 @@ static ak_status write_note(conference *c, const ak_ring_args *args) {
     if (c->ring.backward && args->shared_queries)
         return AK_REFUSE(AK_UNSUPPORTED, "shared_queries is set; a backward pass with it is unsupported");
     c->mirror = (ak_mirror){r->context, &r->operands, .stream = r->args.stream};
+    AK_TRY(ak_check_reserved(args->reserved));
     AK_TRY(ak_check_memory(r->context, &r->operands));
     AK_TRY(check_spans("q_spans", args->q_spans, p->queries.tokens));
     AK_TRY(check_spans("kv_spans", args->kv_spans, p->keys.tokens));
@@ -155,7 +173,10 @@ static ak_status compare_notes(conference *c, ak_span *sorted) {
     return AK_OK;
 }
 
-static ak_status hold(conference *c, const ak_ring_args *args, ak_status status, ak_span *sorted) {
+static ak_status hold(conference *c, const ak_ring_args *args, ak_status status) {
+    AK_TRY(call_the_roll(&c->ring.transport, c->notes));
+    c->shards = (ak_shard_map *)(c->notes + c->ring.transport.size);
+    ak_span *sorted = (ak_span *)(c->shards + c->ring.transport.size);
     AK_TRY(confer(c, status ? status : write_note(c, args)));
     const ak_context *context = c->request->context;
     ak_call call = ak_call_on(context, c->request->args.stream);
@@ -180,11 +201,11 @@ ak_status ak_attend_in_ring(ak_attention_request *request, ak_status status) {
     if (args.transport) AK_TRY(ak_read_args(t, sizeof *t, args.transport));
     AK_REQUIRE(t->rank >= 0 && t->rank < t->size, "the transport has rank %d of %d", t->rank, t->size);
     AK_REQUIRE(t->size == 1 || (t->gather && t->start && t->finish), "the transport lacks gather, start or finish");
+    if (t->size > MOST_RANKS)
+        return AK_REFUSE(AK_UNSUPPORTED, "the transport has %d ranks; expected up to %d", t->size, MOST_RANKS);
     size_t size = (size_t)t->size;
     c.notes = malloc(size * (sizeof *c.notes + sizeof *c.shards + AK_MAX_SPANS * sizeof(ak_span)));
-    if (!c.notes) return AK_REFUSE(AK_OUT_OF_MEMORY, "no memory for a ring of %d", t->size);
-    c.shards = (ak_shard_map *)(c.notes + size);
-    status = hold(&c, &args, status, (ak_span *)(c.shards + size));
+    status = hold(&c, &args, status);
     ak_close_mirror(&c.mirror);
     free(c.notes);
     return status;

@@ -73,6 +73,7 @@ ak_status ak_check_layout_indices(ak_mirror *mirror, ak_layout layout) {
     if (layout.blocks.type != AK_I32 || !layout.batch || !layout.heads || !layout.rows) return AK_OK;
     AK_TRY(ak_mirror_data(mirror, &layout.counts.data));
     if (layout.columns) AK_TRY(ak_mirror_data(mirror, &layout.blocks.data));
-    for (ak_claims claims = {.next = 0}; ak_next_window(&claims);) AK_TRY(check_lists(&layout, &claims));
+    ak_claims claims;
+    for (claims.next = 0; ak_next_window(&claims);) AK_TRY(check_lists(&layout, &claims));
     return AK_OK;
 }

@@ -33,6 +33,7 @@ static ak_status add_piece(tree *t, const char *name, const ak_mask_piece *given
     ak_mask_piece *piece = &node->piece;
     node->second = 0;
     AK_TRY(ak_read_args(piece, sizeof *piece, given));
+    AK_TRY(ak_check_reserved(piece->reserved));
     AK_REQUIRE(piece->kind >= AK_MASK_CAUSAL && piece->kind <= AK_MASK_OR, "kind is %d; expected an ak_mask_kind",
                piece->kind);
     if (piece->kind < AK_MASK_NOT) return check_leaf(t, piece);

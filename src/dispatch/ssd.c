@@ -1,6 +1,7 @@
 // The SSD entry points.
 #include "dispatch/ssd_args.h"
 #include "dispatch/status.h"
+#include "dispatch/structs.h"
 #include "dispatch/workspace.h"
 
 typedef struct request {

@@ -91,6 +91,9 @@ ak_status ak_make_scan(const ak_ssd_args *args, ak_operands *operands, ak_ssd *p
                "chunk_size is %d; expected a power of two", args->chunk_size);
     AK_REQUIRE(!ak_given(&args->states), "states is given; a scan takes initial_states and final_states");
     AK_TRY(read_chunks(args, operands, p));
+    if (((double)p->batch + p->chunks) * p->heads * p->head_size * p->state_size >= 0x1p55)
+        return AK_REFUSE(AK_UNSUPPORTED, "the states of %d sequences, in %d heads, overflow the address space",
+                         p->batch, p->heads);
     bool reads_pool = ak_given(&args->state_indices), writes_pool = ak_given(&args->final_state_indices);
     CHECK(state_indices, AK_ONLY(AK_I32), shape_1d(p->batch), 0);
     CHECK(final_state_indices, AK_ONLY(AK_I32), shape_1d(p->batch), 0);
@@ -170,6 +173,7 @@ ak_status ak_check_ssd_indices(ak_mirror *mirror, ak_ssd p) {
     AK_TRY(check_entries("seq_idx", &p.owners, p.chunks, 0, p.batch));
     AK_TRY(check_entries("last_chunk_indices", &p.last_chunks, p.batch, 0, p.chunks));
     AK_TRY(check_entries("state_indices", &p.initial.indices, p.batch, INT32_MIN, p.initial.slots));
-    for (ak_claims writers = {.next = 0}; ak_next_window(&writers);) AK_TRY(check_writers(&p, &writers));
+    ak_claims writers;
+    for (writers.next = 0; ak_next_window(&writers);) AK_TRY(check_writers(&p, &writers));
     return AK_OK;
 }

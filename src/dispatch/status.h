@@ -13,6 +13,3 @@ ak_error *ak_thread_error(void);
     do {                                                                                                               \
         if (!(condition)) return AK_REFUSE(AK_INVALID, __VA_ARGS__);                                                   \
     } while (0)
-
-// Copies a caller's argument struct, which may come from an older or a newer header, into one of `size` bytes.
-ak_status ak_read_args(void *copy, size_t size, const void *args);

@@ -1,5 +1,8 @@
 # The GPU modules, compiled for the host over stand-ins for the vendors' headers. Each lies in a folder of its own
 # beside a copy of the library, which loads it like a real one.
+if(NOT BUILD_SHARED_LIBS)
+  message(FATAL_ERROR "ATTNKIT_EMULATOR needs BUILD_SHARED_LIBS")
+endif()
 enable_language(CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -40,8 +43,8 @@ add_kernels(emulated_wave64 ${ATTNKIT_GPU_SOURCES} ${src}/hip/family.cu)
 add_kernels(emulated_wave32 ${ATTNKIT_GPU_SOURCES} ${src}/hip/family.cu)
 attnkit_compile_for_amd(emulated_wave64 64 gfx942)
 attnkit_compile_for_amd(emulated_wave32 32 gfx1100)
-set(whole -Wl,--whole-archive emulated_wave64 emulated_wave32 -Wl,--no-whole-archive)
-add_emulated_module(emulated hip ${src}/hip/module.cpp ${whole})
+add_emulated_module(emulated hip ${src}/hip/module.cpp emulated_wave64 emulated_wave32)
+target_compile_definitions(emulated_hip PRIVATE AK_FAMILIES=ak_wave64::backend_table,ak_wave32::backend_table)
 
 function(add_emulated_tests name)
   foreach(gpu sm_80 gfx942 gfx1100)
@@ -62,8 +65,8 @@ function(add_mutant name header right wrong)
   add_kernels(${name} ${src}/gpu/forward.cu)
   target_include_directories(${name} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name})
   attnkit_compile_for_amd(${name} 64 gfx942)
-  add_emulated_module(${name} hip ${src}/hip/module.cpp -Wl,-u,_ZN9ak_wave6413backend_tableEv
-    -Wl,--whole-archive ${name} -Wl,--no-whole-archive emulated_wave64)
+  add_emulated_module(${name} hip ${src}/hip/module.cpp -Wl,--whole-archive ${name} -Wl,--no-whole-archive emulated_wave64)
+  target_compile_definitions(${name}_hip PRIVATE AK_FAMILIES=ak_wave64::backend_table)
   add_test(NAME mutant.${name} COMMAND test_cases "ragged tiles")
   set_tests_properties(mutant.${name} PROPERTIES LABELS emulated PASS_REGULAR_EXPRESSION "times the allowed error"
     ENVIRONMENT "ATTNKIT_BACKEND=hip;EMULATED_GPU=gfx942;LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/${name}")

@@ -41,7 +41,19 @@ ak_tensor arena_tensor(arena *a, ak_type type, int32_t rank, const int64_t *shap
     return t;
 }
 
-void *arena_struct(arena *a, size_t bytes) { return a->structs[a->struct_count++] = calloc(1, bytes); }
+ak_tensor arena_copy(arena *a, ak_tensor t) {
+    const buffer *b = t.data ? buffer_of(a, t.data) : NULL;
+    if (!b || !b->bytes) return t;
+    char *copy = arena_pieces(a, (int)((b->bytes - b->piece) / b->step + 1), b->step, b->piece);
+    for (int64_t at = 0; at < b->bytes; at += b->step) memcpy(copy + at, b->host + at, (size_t)b->piece);
+    t.data = copy + ((char *)t.data - b->host);
+    return t;
+}
+
+void *arena_struct(arena *a, size_t bytes) {
+    if (a->struct_count == sizeof a->structs / sizeof *a->structs) die("too many structs in one arena");
+    return a->structs[a->struct_count++] = calloc(1, bytes);
+}
 
 void arena_free(arena *a) {
     while (a->struct_count) free(a->structs[--a->struct_count]);
@@ -74,12 +86,21 @@ void *device_pointer(const arena *a, void *host) {
     return b ? b->device + ((char *)host - b->host) : host;
 }
 
-bool is_wiped(const arena *a, const ak_tensor *t) {
-    const buffer *b = t->data ? buffer_of(a, t->data) : NULL;
+bool is_wiped_or_kept(const arena *a, const ak_tensor *t, const ak_tensor *copy) {
+    const buffer *b = t->data ? buffer_of(a, t->data) : NULL, *kept = copy ? buffer_of(a, copy->data) : NULL;
     for (int64_t at = 0; b && at < b->bytes; at += b->step)
         for (int64_t i = at; i < at + b->piece; i++)
-            if ((unsigned char)b->host[i] != 0xff) return false;
+            if ((unsigned char)b->host[i] != 0xff && (!kept || b->host[i] != kept->host[i])) return false;
     return true;
+}
+
+bool is_wiped(const arena *a, const ak_tensor *t) { return is_wiped_or_kept(a, t, NULL); }
+
+uint64_t buffer_checksum(const buffer *b) {
+    uint64_t sum = 0;
+    for (int64_t at = 0; at < b->bytes; at += b->step)
+        for (uint32_t i = 0; i < b->piece; i++) sum += (uint64_t)(unsigned char)b->host[at + i] * (2 * i + 1);
+    return sum;
 }
 
 void point_at_twins(const arena *a, ak_tensor *const *tensors) {

@@ -13,9 +13,9 @@ typedef struct arena {
     const ak_context *context;
     bool guard_front; // buffers touch the guard page before them, not the one after
     int count;
-    buffer buffers[96];
+    buffer buffers[128];
     int struct_count, mask_count;
-    void *structs[16];
+    void *structs[64];
     ak_splash_mask *masks[4];
 } arena;
 
@@ -25,6 +25,8 @@ typedef struct arena {
 char *arena_bytes(arena *a, int64_t bytes);
 char *arena_pieces(arena *a, int count, int64_t step, int64_t piece);
 ak_tensor arena_tensor(arena *a, ak_type type, int32_t rank, const int64_t *shape);
+// The same view of a copy of its buffer.
+ak_tensor arena_copy(arena *a, ak_tensor t);
 // Zeros that stay on the host.
 void *arena_struct(arena *a, size_t bytes);
 void arena_free(arena *a);
@@ -35,6 +37,9 @@ void arena_download(const arena *a);
 void *device_pointer(const arena *a, void *host);
 // Whether the tensor's whole buffer is as it came.
 bool is_wiped(const arena *a, const ak_tensor *t);
+// The same, but a byte may also equal that of `copy`.
+bool is_wiped_or_kept(const arena *a, const ak_tensor *t, const ak_tensor *copy);
+uint64_t buffer_checksum(const buffer *b);
 
 void point_at_twins(const arena *a, ak_tensor *const *tensors);
 #define TO_DEVICE(a, ...) point_at_twins(a, (ak_tensor *[]){__VA_ARGS__, NULL})

@@ -125,28 +125,33 @@ double key_gradient_error(const ak_attention_args *a, sequence s, int j, int kv_
                 error_of(a, &of_v, (ak_type)dv->type, key_row(a, dv, s, j, kv_head), width(dv)));
 }
 
-// The expected entries of dsinks or dbias, which are dense: each is a value and the square of its noise.
+// The expected entries of dsinks or dbias: each is a value and the square of its noise.
 typedef struct entries {
     const ak_tensor *given;
-    int64_t count;
+    int64_t count, shape[AK_MAX_RANK];
     double (*expected)[2];
 } entries;
 
 static entries entries_of(const ak_tensor *t) {
-    int64_t count = t->data ? t->shape[0] * t->stride[0] / 4 : 0;
-    return (entries){t, count, calloc((size_t)count + 1, sizeof(double[2]))};
+    entries e = {t, .count = t->data != NULL};
+    for (int axis = 0; axis < AK_MAX_RANK; axis++) e.count *= e.shape[axis] = axis < t->rank ? t->shape[axis] : 1;
+    e.expected = calloc((size_t)e.count + 1, sizeof *e.expected);
+    return e;
 }
 
-static void add_entry(entries *e, const char *address, double value, double size) {
-    double *entry = e->expected[(address - (char *)e->given->data) / 4];
-    entry[0] += value, entry[1] += size * size + 1e-20;
+static void add_entry(entries *e, const int *index, double value, double size) {
+    int64_t n = 0;
+    for (int axis = 0; axis < AK_MAX_RANK; axis++) n = n * e->shape[axis] + index[axis] % e->shape[axis];
+    e->expected[n][0] += value, e->expected[n][1] += size * size + 1e-20;
 }
 
 // A single entry's error has no row to even it out, so it is allowed three times as much.
 static double settle(const ak_attention_args *a, entries e) {
     double worst = 0;
     for (int64_t n = 0; n < e.count; n++) {
-        double difference = fabs(((float *)e.given->data)[n] - e.expected[n][0]);
+        int64_t row = n / e.shape[3], plane = row / e.shape[2];
+        double got = value_at(e.given, plane / e.shape[1], plane % e.shape[1], row % e.shape[2], n % e.shape[3]);
+        double difference = fabs(got - e.expected[n][0]);
         double allowed = 3 * tolerance(a, AK_F32) * fmax(fabs(e.expected[n][0]), sqrt(e.expected[n][1]));
         worst = fmax(worst, difference == 0 ? 0 : isnan(difference) ? INFINITY : difference / allowed);
     }
@@ -164,12 +169,10 @@ static double parameter_error(const ak_attention_args *a) {
         for (int i = 0; i < s.q_length; i++) {
             read_query(&q, a, s, i, head);
             double weight = exp(per_head(&a->sinks, head, 0) - q.lse);
-            if (dsinks.count)
-                add_entry(&dsinks, address_of(dsinks.given, head, 0, 0, 0), -weight * q.delta, weight * q.delta_size);
+            if (dsinks.count) add_entry(&dsinks, (int[]){head, 0, 0, 0}, -weight * q.delta, weight * q.delta_size);
             for (int j = 0; j < s.kv_length && dbias.count; j++) {
                 pair p = pair_at(a, s, head, i, j, &q);
-                if (p.size > 0)
-                    add_entry(&dbias, address_of(dbias.given, s.b, head, i, j), scale * p.ds, scale * p.size);
+                if (p.size > 0) add_entry(&dbias, (int[]){s.b, head, i, j}, scale * p.ds, scale * p.size);
             }
         }
     }

@@ -76,6 +76,20 @@ void decode_row(ak_type type, const void *row, int count, double *values) {
     }
 }
 
+// Within half a step of the cache's type; q4_0's far end is a whole step from its last code.
+bool is_rounded(ak_type type, const void *row, ak_type cache_type, const void *cache_row, int count, double scale) {
+    static const double steps[] = {[AK_F32] = 0x1p-22, 0x1p-11, 0x1p-8, 0x1p-4, 0.5 / 127 + 1e-3, 1.0 / 8 + 1e-3};
+    double given[AK_MAX_HEAD_SIZE] = {0}, stored[AK_MAX_HEAD_SIZE];
+    decode_row(type, row, count, given), decode_row(cache_type, cache_row, count, stored);
+    for (int i = 0; i < count; i++) {
+        double largest = fmax(fabs(given[i] / scale), 0x1p-6);
+        for (int j = 0; j < 32 && cache_type >= AK_Q8_0; j++)
+            largest = fmax(largest, fabs(given[i / 32 * 32 + j] / scale));
+        if (!(fabs(stored[i] - given[i] / scale) <= 1.001 * steps[cache_type] * largest)) return false;
+    }
+    return true;
+}
+
 // SplitMix64.
 uint64_t random_bits(rng *r) {
     uint64_t z = r->state += 0x9e3779b97f4a7c15;

@@ -13,6 +13,9 @@ void decode_row(ak_type type, const void *row, int count, double *values);
 // Rounds to the nearest value of f32, f16, bf16, fp8, i32 or bool.
 void encode(ak_type type, void *to, double x);
 
+// Whether a cache's row holds the given values over `scale`, as nearly as its type can.
+bool is_rounded(ak_type type, const void *row, ak_type cache_type, const void *cache_row, int count, double scale);
+
 typedef struct rng {
     uint64_t state;
 } rng;

@@ -35,3 +35,6 @@ ak_ssd_args ssd_on_device(const arena *a, ak_ssd_args args);
 // Makes the call, a step where it has `states`, and compares every `stride`th head. Returns the worst error as a
 // share of what the types allow; infinite if anything else changed.
 double ssd_error(arena *a, const ak_ssd_args *args, int stride);
+// Its two halves, for a caller that makes the call itself.
+ak_tensor ssd_states_before(arena *a, const ak_ssd_args *args);
+double ssd_result_error(const arena *a, const ak_ssd_args *args, ak_tensor before, int stride);

@@ -107,26 +107,22 @@ static void check_step(head_run *h) {
                 continue;
             }
             take_token(h, several ? b : -1, several ? t : b);
-            compare_state(h, &a->states, entry(&a->final_state_indices, b, t, t + 1 == tokens ? slot : -1));
+            int kept = entry(&a->final_state_indices, b, t, t + 1 == tokens ? slot : -1);
+            for (int later = t + 1; later < tokens; later++)
+                if (entry(&a->final_state_indices, b, later, -1) == kept) kept = -1;
+            compare_state(h, &a->states, kept);
         }
     }
 }
 
-// Each byte was compared, or is as it was.
-static bool is_wiped_or_kept(const ak_tensor *now, const ak_tensor *before) {
-    for (int64_t at = 0; at < now->shape[0] * now->stride[0]; at++)
-        if (((char *)now->data)[at] != ((char *)before->data)[at] && ((unsigned char *)now->data)[at] != 0xff)
-            return false;
-    return true;
+static const ak_tensor *given_states(const ak_ssd_args *args) {
+    return args->states.data ? &args->states : &args->initial_states;
 }
 
-double ssd_error(arena *a, const ak_ssd_args *args, int stride) {
-    const ak_tensor *given = args->states.data ? &args->states : &args->initial_states;
-    ak_tensor before = *given;
-    size_t bytes = given->data ? (size_t)(given->shape[0] * given->stride[0]) : 0;
-    if (bytes) before.data = memcpy(arena_struct(a, bytes), given->data, bytes);
-    ak_ssd_args twin = ssd_on_device(a, *args);
-    must(ON_DEVICE(a, (args->states.data ? ak_ssd_step : ak_ssd_scan)(a->context, &twin)));
+ak_tensor ssd_states_before(arena *a, const ak_ssd_args *args) { return arena_copy(a, *given_states(args)); }
+
+double ssd_result_error(const arena *a, const ak_ssd_args *args, ak_tensor before, int stride) {
+    const ak_tensor *given = given_states(args);
     double worst = 0;
 #pragma omp parallel for reduction(max : worst)
     for (int head = 0; head < (int)args->A.shape[0]; head += stride) {
@@ -142,8 +138,14 @@ double ssd_error(arena *a, const ak_ssd_args *args, int stride) {
         free(h.state);
         worst = fmax(worst, h.worst);
     }
-    bool clean = is_wiped(a, &args->out) && is_wiped(a, &args->raw_states) &&
-                 (!bytes || is_wiped_or_kept(given, &before)) &&
+    bool clean = is_wiped(a, &args->out) && is_wiped(a, &args->raw_states) && is_wiped_or_kept(a, given, &before) &&
                  (args->final_states.data == given->data || is_wiped(a, &args->final_states));
     return clean || stride > 1 ? worst : INFINITY;
+}
+
+double ssd_error(arena *a, const ak_ssd_args *args, int stride) {
+    ak_tensor before = ssd_states_before(a, args);
+    ak_ssd_args twin = ssd_on_device(a, *args);
+    must(ON_DEVICE(a, (args->states.data ? ak_ssd_step : ak_ssd_scan)(a->context, &twin)));
+    return ssd_result_error(a, args, before, stride);
 }

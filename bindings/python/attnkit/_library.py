@@ -194,9 +194,10 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 
 def library_path() -> str:
-    """ATTNKIT_LIBRARY, else the build of the checkout that holds this package, else the system's."""
-    built = (Path(__file__).parent / "../../../build/libattnkit.so").resolve()
-    return os.environ.get("ATTNKIT_LIBRARY") or (str(built) if built.exists() else "libattnkit.so.0")
+    """ATTNKIT_LIBRARY, else the wheel's own, else the build of the checkout that holds this package."""
+    package = Path(__file__).parent
+    folder = package / "lib" if (package / "lib").is_dir() else (package / "../../../build").resolve()
+    return os.environ.get("ATTNKIT_LIBRARY") or str(folder / "libattnkit.so.0")
 
 
 @functools.cache
