@@ -177,6 +177,25 @@ static void broadcast_keys(void **state) {
         }
 }
 
+// One row stands for them all, and a window at their end keeps the work small.
+static void the_most_keys(void **state) {
+    EACH_TYPE_AND_HEIGHT (type, rows)
+        for (int variant = 0; variant < (is_emulated() ? 2 : 4); variant++) {
+            ak_attention_args a = ramp_of((scenario){"", 1, rows, 1, 1, .type = type, .page_size = variant == 1});
+            set_values(&a, 5, 0, 0);
+            a.causal = 1, a.window_left = 999, a.max_kv_length = 0, a.batch_invariant = variant == 3;
+            if (variant == 1) {
+                a.page_table.shape[1] = *(int32_t *)a.kv_lengths.data = INT32_MAX, a.page_table.stride[1] = 0;
+            } else {
+                a.k.shape[1] = a.v.shape[1] = INT32_MAX, a.k.stride[1] = a.v.stride[1] = 0;
+            }
+            if (variant == 2) a.mask = tensor_of(AK_BOOL, SHAPE(1, 1, 1, 1), VALUES(1));
+            expect_all_rows(&a, 5);
+            expect_lse(&a, 0, rows - 1, 0, log(1000));
+            arena_free(&memory);
+        }
+}
+
 static void empty_sequences(void **state) {
     EACH_FLOAT (type) {
         ak_attention_args a = ramp_of((scenario){"", 4, 1, 3, 9, 3, .features = PACKED, .type = type,
@@ -244,6 +263,7 @@ int main(void) {
         TEST(more_blocks_than_a_grid_axis),
         TEST(mixed_strides),
         TEST(broadcast_keys),
+        TEST(the_most_keys),
         TEST(empty_sequences),
         TEST(no_keys_or_queries_at_all),
         TEST(base_of_lse),

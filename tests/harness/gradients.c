@@ -39,11 +39,11 @@ ak_status arena_both_passes(const arena *a, const ak_attention_args *args) {
 static int width(const ak_tensor *t) { return (int)t->shape[t->rank - 1]; }
 static void decode(const ak_tensor *t, const char *row, double *to) { decode_row((ak_type)t->type, row, width(t), to); }
 
-static double dot(const double *a, const double *b, int count, double *size) {
-    double sum = 0, squares = 0;
-    for (int d = 0; d < count; d++) sum += a[d] * b[d], squares += a[d] * b[d] * a[d] * b[d];
-    *size = sqrt(squares);
-    return sum;
+static double sized_dot(const double *a, const double *b, int count, double *size) {
+    vector terms;
+    for (int d = 0; d < count; d++) terms[d] = a[d] * b[d];
+    *size = sqrt(dot(terms, terms, count));
+    return dot(a, b, count);
 }
 
 static void read_query(query *to, const ak_attention_args *a, sequence s, int i, int head) {
@@ -53,7 +53,7 @@ static void read_query(query *to, const ak_attention_args *a, sequence s, int i,
     decode(&a->out, query_row(a, &a->out, s, i, head), out);
     decode(&g->dout, query_row(a, &g->dout, s, i, head), to->dout);
     to->lse = *(const float *)query_row(a, &a->lse, s, i, head);
-    to->delta = dot(out, to->dout, width(&a->out), &to->delta_size);
+    to->delta = sized_dot(out, to->dout, width(&a->out), &to->delta_size);
     if (g->dlse.data) to->delta -= *(const float *)query_row(a, &g->dlse, s, i, head);
     to->delta_size += fabs(to->delta);
 }
@@ -64,7 +64,7 @@ static pair pair_at(const ak_attention_args *a, sequence s, int head, int i, int
     if (x == -INFINITY) return (pair){0};
     vector v;
     decode(&a->v, key_row(a, &a->v, s, j, kv_head_of(a, head)), v);
-    double weight = exp(x - q->lse), dweight = dot(q->dout, v, width(&a->v), &size);
+    double weight = exp(x - q->lse), dweight = sized_dot(q->dout, v, width(&a->v), &size);
     p.weight = weight * value_gain(a, s.b, head, i, j);
     p.ds = p.weight * dweight - weight * q->delta;
     p.size = fabs(p.weight) * (size + fabs(dweight)) + weight * q->delta_size + 1e-300;
@@ -72,10 +72,9 @@ static pair pair_at(const ak_attention_args *a, sequence s, int head, int i, int
 }
 
 static void add(sums *to, double factor, double size, const double *row, int count) {
-    for (int d = 0; d < count; d++) {
-        to->values[d] += factor * row[d];
-        to->noise += size * row[d] * size * row[d], to->operands += row[d] * row[d];
-    }
+    double squares = dot(row, row, count);
+    for (int d = 0; d < count; d++) to->values[d] += factor * row[d];
+    to->noise += size * size * squares, to->operands += squares;
 }
 
 static double error_of(const ak_attention_args *a, const sums *expected, ak_type type, const char *row, int count) {

@@ -76,6 +76,16 @@ void decode_row(ak_type type, const void *row, int count, double *values) {
     }
 }
 
+// The reference spends its time here, and one sum would wait for every addition.
+double dot(const double *a, const double *b, int count) {
+    double sums[8] = {0};
+    int i = 0;
+    for (; i + 8 <= count; i += 8)
+        for (int n = 0; n < 8; n++) sums[n] += a[i + n] * b[i + n];
+    for (; i < count; i++) *sums += a[i] * b[i];
+    return sums[0] + sums[1] + (sums[2] + sums[3]) + (sums[4] + sums[5] + (sums[6] + sums[7]));
+}
+
 // Within half a step of the cache's type; q4_0's far end is a whole step from its last code.
 bool is_rounded(ak_type type, const void *row, ak_type cache_type, const void *cache_row, int count, double scale) {
     static const double steps[] = {[AK_F32] = 0x1p-22, 0x1p-11, 0x1p-8, 0x1p-4, 0.5 / 127 + 1e-3, 1.0 / 8 + 1e-3};

@@ -10,6 +10,7 @@ const char *type_name(ak_type type);
 int64_t bytes_of(ak_type type, int64_t count);
 
 void decode_row(ak_type type, const void *row, int count, double *values);
+double dot(const double *a, const double *b, int count);
 // Rounds to the nearest value of f32, f16, bf16, fp8, i32 or bool.
 void encode(ak_type type, void *to, double x);
 

@@ -98,10 +98,9 @@ double score(const ak_attention_args *a, sequence s, int head, int i, int j, con
     if (bias == -INFINITY) return -INFINITY;
 
     int size = last_extent(&a->q), kv_head = kv_head_of(a, head);
-    double k[AK_MAX_HEAD_SIZE], x = 0;
+    double k[AK_MAX_HEAD_SIZE];
     decode_row((ak_type)a->k.type, key_row(a, &a->k, s, j, kv_head), size, k);
-    for (int d = 0; d < size; d++) x += q[d] * k[d];
-    x *= *slope = product_scale(a, kv_head);
+    double x = dot(q, k, size) * (*slope = product_scale(a, kv_head));
     if (a->softcap > 0) *slope /= pow(cosh(x / a->softcap), 2), x = a->softcap * tanh(x / a->softcap);
     return x + per_head(&a->bias_scale, head, 1) * bias - per_head(&a->alibi_slopes, head, 0) * fabs(pq - pk);
 }
@@ -122,7 +121,7 @@ static expected_row expect_row(const ak_attention_args *a, sequence s, int i, in
         double weight = exp(scores[j] - max) / total * value_gain(a, s.b, head, i, j);
         decode_row((ak_type)a->v.type, key_row(a, &a->v, s, j, kv_head), size, v);
         for (int d = 0; d < size; d++) row.out[d] += weight * v[d];
-        for (int d = 0; d < size; d++) row.noise += weight * v[d] * weight * v[d];
+        row.noise += weight * weight * dot(v, v, size);
     }
     row.noise = sqrt(row.noise);
     free(scores);

@@ -97,7 +97,7 @@ static void check_step(head_run *h) {
     static const double zeros[AK_MAX_SSD_SIZE];
     const ak_ssd_args *a = h->a;
     int several = a->x.rank == 4, tokens = several ? (int)a->x.shape[1] : 1;
-    for (int b = 0; b < a->x.shape[0]; b++) {
+    for (int b = 0; b < a->x.shape[0] && tokens; b++) {
         int slot = entry(&a->state_indices, b, 0, b);
         restart(h, b);
         for (int t = 0; t < tokens; t++) {

@@ -47,9 +47,9 @@ void try_splash(trial *t) {
     spoil(t, (parts){LIST(uint64_t, &a.struct_size, &any->struct_size), LIST(ak_tensor, &any->dense),
                      .ints = LIST(int32_t, &any->kind, &any->size, &any->reserved)});
     for (int n = 0; n < PIECES; n++) {
-        // These two are read pair by pair.
+        // These may leave every cell of a row to be drawn.
         t->too_large |=
-            a.kv_length == INT32_MAX && (pieces[n].kind == AK_MASK_DENSE || pieces[n].kind == AK_MASK_CALLBACK);
+            a.kv_length == INT32_MAX && pieces[n].kind >= AK_MASK_QUERIES && pieces[n].kind <= AK_MASK_CALLBACK;
         passed[n] = as_sized(t, &pieces[n], sizeof *pieces);
     }
     for (int n = 0; n < PIECES; n++) {

@@ -2,7 +2,6 @@
 #include "trial.h"
 
 #include <math.h>
-#include <stdio.h> //DEBUG
 #include <stdlib.h>
 #include <string.h>
 
@@ -193,23 +192,5 @@ void spoil(trial *t, parts p) {
             all[n].now->data = all[twin].now->data;
         else if (spoilt[n].data)
             give_memory(t, &all[n]);
-        if (getenv("V")) {
-            ak_tensor *x = all[n].now;
-            printf("%s@%d %p t%d r%d [%ld %ld %ld %ld] s[%ld %ld %ld %ld] %s", all[n].output ? "out" : "in",
-                   (int)((char *)x - (char *)p.structs[0]), x->data, x->type, x->rank, x->shape[0], x->shape[1],
-                   x->shape[2], x->shape[3], x->stride[0], x->stride[1], x->stride[2], x->stride[3],
-                   memcmp(&spoilt[n], &all[n].original, 80) ? "CHANGED" : "");
-            if (x->type == 7 && x->data && buffer_of(&t->arena, x->data))
-                for (int i = 0; i < 12 && i * 4 < buffer_of(&t->arena, x->data)->piece; i++)
-                    printf(" %d", ((int *)x->data)[i]);
-            puts("");
-            if (n == count - 1) {
-                printf("size %ld ints", *p.structs[0]);
-                for (int i = 0; i < count_ints(p.ints); i++) printf(" %d", *p.ints[i]);
-                for (int i = 0; i < count_floats(p.floats); i++) printf(" %gf", *p.floats[i]);
-                puts("");
-                fflush(stdout);
-            }
-        } // DEBUG
     }
 }
