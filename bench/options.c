@@ -17,7 +17,7 @@ static const char help[] =
     "  --threads N       CPU threads\n"
     "  --products NAME   of f32 matrices on the CPU: auto (default), own or libxsmm\n"
     "  --case PATTERN    only the suite's cases that match, such as 'prefill*' or '@(ssd*|blocks*)'\n"
-    "  --longer N        the suite's sequences 1 to 10 times as long, to see how time and memory grow\n"
+    "  --longer N        the suite's even cases 1 to 10 times as long, to see how time and memory grow\n"
     "  --seconds S       time spent on each case (default 1 on the CPU, 0.2 on a GPU)\n"
     "  --json            results as JSON; progress still goes to stderr\n"
     "  --list-backends   which back ends work here, and why the others do not\n"
@@ -48,13 +48,15 @@ static _Noreturn void refuse(const char *flag, const char *expected) {
     exit(2);
 }
 
-static int whole_number(const char *flag, int least) {
-    char *end;
+static int number_between(const char *flag, int least, int most) {
+    char *end, expected[64];
     long long n = strtoll(optarg, &end, 10);
-    if (end == optarg || *end || n < least || n > INT32_MAX)
-        refuse(flag, least ? "a whole number from 1 to 2^31 - 1" : "a whole number from 0 to 2^31 - 1");
+    snprintf(expected, sizeof expected, "a whole number from %d to %d", least, most);
+    if (end == optarg || *end || n < least || n > most) refuse(flag, expected);
     return (int)n;
 }
+
+static int whole_number(const char *flag, int least) { return number_between(flag, least, INT32_MAX); }
 
 static double positive_number(const char *flag) {
     char *end;
@@ -122,9 +124,7 @@ static void apply(options *o, int letter, const char *flag) {
     case 't': o->context.threads = whole_number(flag, 1); break;
     case 'p': o->context.products = choice_of(flag, products_names, AK_PRODUCTS_LIBXSMM, "auto, own or libxsmm"); break;
     case 'c': o->filter = optarg; break;
-    case 'g':
-        if ((o->longer = whole_number(flag, 1)) > 10) refuse(flag, "1 to 10");
-        break;
+    case 'g': o->longer = number_between(flag, 1, 10); break;
     case 's': o->seconds = positive_number(flag); break;
     case 'j': o->json = true; break;
     case 'l': o->list_backends = true; break;

@@ -46,6 +46,8 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     options o = parse_options(argc, argv);
     if (o.shape.backward) return fputs("attnkit-bench-ring: --backward is not timed in a ring\n", stderr), 2;
+    if (o.filter || o.longer > 1)
+        return fputs("attnkit-bench-ring: --case and --longer are for the suite\n", stderr), 2;
     if (!unbind()) return perror("attnkit-bench-ring: sched_setaffinity"), 1;
     if (!o.context.threads) o.context.threads = 1;
     ak_context *own, *all;

@@ -71,7 +71,8 @@ def contenders(case: dict[str, Any], device: str) -> Contenders:
         if device != "cpu" and importlib.util.find_spec("megatron"):
             runners |= {f"Triton {chunk}": _megatron(inputs, batch, length, chunk) for chunk in (128, 256)}
     for name, run in runners.items():
-        if (run()[checked.start : checked.stop, -1] - expected).norm() > TOLERANCES[case["type"]] * expected.norm():
+        error = (run()[checked.start : checked.stop, -1] - expected).norm()
+        if not error <= TOLERANCES[case["type"]] * expected.norm():
             raise SystemExit(f"{case['name']}: {name}'s result is wrong")
     if case["operation"] == "step":
         target = torch.empty_like(states)

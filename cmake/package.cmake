@@ -1,8 +1,6 @@
 # What lets other builds find an installed tree, wherever it is moved, and the archives that hold one.
 include(CMakePackageConfigHelpers)
 install(DIRECTORY include/ TYPE INCLUDE)
-install(FILES LICENSE README.md TYPE DOC)
-install(DIRECTORY docs examples TYPE DOC)
 
 write_basic_package_version_file(attnkitConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/attnkitConfigVersion.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/attnkit)
@@ -20,11 +18,14 @@ configure_file(cmake/attnkit.pc.in attnkit.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/attnkit.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 if(PROJECT_IS_TOP_LEVEL)
+  install(FILES LICENSE README.md TYPE DOC)
+  install(DIRECTORY docs examples TYPE DOC)
   set(CPACK_GENERATOR TGZ DEB)
   set(CPACK_PACKAGE_CONTACT "The attnkit project")
   set(CPACK_STRIP_FILES ON)
   set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
   set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
   set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON) # which also has the package run ldconfig
+  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
   include(CPack)
 endif()

@@ -4,8 +4,8 @@ add_library(attnkit
   dispatch/sparse_args.c dispatch/splash.c dispatch/ssd.c dispatch/ssd_args.c dispatch/status.c dispatch/structs.c
   dispatch/tensor.c dispatch/workspace.c
   mask/algebra.c mask/compile.c ring/backward.c ring/forward.c ring/relay.c ring/shard.c
-  cpu/attention.c cpu/backend.c cpu/backward.c cpu/cache.c cpu/levels.c cpu/merge.c cpu/packing.c cpu/ssd.c
-  cpu/threads.c cpu/xsmm.c)
+  cpu/attention.c cpu/backend.c cpu/backward.c cpu/cache.c cpu/layout.c cpu/levels.c cpu/merge.c cpu/packing.c
+  cpu/ssd.c cpu/threads.c cpu/xsmm.c)
 attnkit_publish(attnkit attnkit)
 if(BUILD_SHARED_LIBS)
   target_sources(attnkit PRIVATE dispatch/module_shared.c)

@@ -56,6 +56,18 @@ static void tokens_go_there_and_back(void **state) {
         round_trip(2, 0, by_mask), round_trip(3, 0, by_mask), round_trip(4, 5, by_mask), round_trip(4, 64, by_mask);
 }
 
+// So long that its runs of tokens grow.
+static void a_long_sequence_keeps_its_order(void **state) {
+    enum { LONG = 20011 };
+    ak_pack_args a = {.padded = arena_tensor(&memory, AK_I32, SHAPE(1, LONG)),
+                      .packed = arena_tensor(&memory, AK_I32, SHAPE(LONG)),
+                      .cu_seqlens = arena_tensor(&memory, AK_I32, SHAPE(2)),
+                      .valid = arena_tensor(&memory, AK_BOOL, SHAPE(1, LONG))};
+    for (int i = 0; i < LONG; i++) ((int32_t *)a.padded.data)[i] = i, *address_of(&a.valid, 0, i, 0, 0) = i % 3 == 1;
+    must(call(ak_pack, context, a));
+    for (int i = 0; i < LONG; i++) assert_int_equal(((int32_t *)a.packed.data)[i], 3 * i + 1 < LONG ? 3 * i + 1 : 0);
+}
+
 static void too_little_room(void **state) {
     ak_pack_args a = {.padded = arena_tensor(&memory, AK_F32, SHAPE(2, 3)),
                       .packed = arena_tensor(&memory, AK_F32, SHAPE(4)),
@@ -84,7 +96,7 @@ static void padding_takes_the_value(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {TEST(tokens_go_there_and_back), TEST(too_little_room),
-                                       TEST(padding_takes_the_value)};
+    const struct CMUnitTest tests[] = {TEST(tokens_go_there_and_back), TEST(a_long_sequence_keeps_its_order),
+                                       TEST(too_little_room), TEST(padding_takes_the_value)};
     return RUN_TESTS(tests);
 }

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(decode CXX)
 
-# An installed attnkit if CMAKE_PREFIX_PATH leads to one, or else the one at ATTNKIT_URL.
+set(ATTNKIT_URL ${PROJECT_SOURCE_DIR}/../.. CACHE STRING "A git repository to build, if no attnkit is installed")
 include(FetchContent)
 FetchContent_Declare(attnkit GIT_REPOSITORY "${ATTNKIT_URL}" GIT_TAG HEAD FIND_PACKAGE_ARGS 0.1)
 FetchContent_MakeAvailable(attnkit)

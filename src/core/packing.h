@@ -15,6 +15,9 @@ AK_INLINE bool ak_is_picked(const ak_packing *p, int32_t b, int32_t token) {
     return token < p->tokens && (!p->sequences.valid.data || *ak_entry(&p->sequences.valid, b, token));
 }
 
+// A run of tokens begins by counting the picked ones before it, so a long sequence gets only so many runs.
+AK_INLINE int32_t ak_shortest_run(const ak_packing *p) { return p->sequences.valid.data ? p->tokens / 256 : 0; }
+
 AK_INLINE int32_t *ak_start_of(const ak_packing *p, int32_t b) {
     return (int32_t *)ak_entry(&p->sequences.starts, 0, b);
 }

@@ -91,6 +91,7 @@ AK_INLINE float ak_scale_bias(float bias, float scale) {
 AK_INLINE bool ak_has_token_rules(const ak_side *side) {
     return side->positions.data || side->segments.data || side->valid.data;
 }
+AK_INLINE bool ak_has_positions(const ak_attention *p) { return p->queries.positions.data || p->keys.positions.data; }
 AK_INLINE bool ak_has_query_rules(const ak_attention *p) {
     return ak_has_token_rules(&p->queries) || p->key_limits.data;
 }
@@ -186,7 +187,7 @@ AK_INLINE ak_range ak_reach(const ak_attention *p, const ak_query_span *span) {
 
 // Covers the reach of all the sequence's queries, without reading any per-token rule.
 AK_INLINE ak_range ak_reach_of_sequence(const ak_attention *p, const ak_sequence *s) {
-    if (p->queries.positions.data || p->keys.positions.data) return ak_range_of(0, INT32_MAX, s->kv.length);
+    if (ak_has_positions(p)) return ak_range_of(0, INT32_MAX, s->kv.length);
     int32_t first = ak_default_position(p, s, 0), last = first + ak_max(s->q.length - 1, 0);
     return ak_range_of(ak_query_from(p, s, first).first, ak_query_from(p, s, last).last, s->kv.length);
 }

@@ -188,14 +188,6 @@ static void merge_heads(const void *opaque, int64_t first, int64_t end) {
     }
 }
 
-static void fill_words(const void *layout, int64_t first, int64_t end) {
-    for (int64_t n = first; n < end; n++) ((const ak_layout *)layout)->bits[n] = ak_layout_word(layout, n);
-}
-
-void ak_cpu_fill_layout(const ak_call *call, const ak_layout *layout) {
-    ak_run_ranges(call, ak_layout_words(layout), 64, fill_words, layout);
-}
-
 ak_plan ak_cpu_plan_attention(const ak_device *device, const ak_attention *problem) {
     job j = plan_job(device, problem);
     return (ak_plan){kernel_for(&j, problem->queries.max_length)->names[!!ak_gemm_of(device)], j.workspace_bytes};
@@ -211,6 +203,6 @@ ak_status ak_cpu_attention(const ak_call *call, const ak_attention *problem) {
     cut totals = j.cuts[problem->batch]; // after the last phase, a team's next call may be using the workspace
     ak_run_tasks(call, j.threads, totals.first_task, run_task, &j);
     int64_t heads = (int64_t)problem->batch * problem->q_heads, bytes = totals.first_partial * j.piece_floats * 4;
-    if (bytes) ak_run_ranges(call, heads, bytes / heads, merge_heads, &j);
+    if (bytes) ak_run_ranges(call, heads, ak_range_items(bytes / heads), merge_heads, &j);
     return AK_OK;
 }

@@ -33,6 +33,6 @@ static void store_rows(const void *problem, int64_t first, int64_t end) {
 }
 
 ak_status ak_cpu_write_cache(const ak_call *call, const ak_cache_write *p) {
-    ak_run_ranges(call, (int64_t)p->batch * p->tokens * p->heads, 8 * p->side->size, store_rows, p);
+    ak_run_ranges(call, (int64_t)p->batch * p->tokens * p->heads, ak_range_items(8 * p->side->size), store_rows, p);
     return AK_OK;
 }

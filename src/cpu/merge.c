@@ -25,6 +25,7 @@ static void merge_rows(const void *opaque, int64_t first, int64_t end) {
 
 ak_status ak_cpu_merge(const ak_call *call, const ak_merge *p) {
     job j = {p, &ak_isa_of(call->device)->rows};
-    ak_run_ranges(call, (int64_t)p->batch * p->tokens * p->heads, 4 * p->count * p->value_size, merge_rows, &j);
+    ak_run_ranges(call, (int64_t)p->batch * p->tokens * p->heads, ak_range_items(4 * p->count * p->value_size),
+                  merge_rows, &j);
     return AK_OK;
 }

@@ -26,9 +26,8 @@ static void move_tokens(const void *problem, int64_t first, int64_t end) {
 ak_status ak_cpu_repack(const ak_call *call, const ak_packing *p) {
     for (int32_t b = 0; p->packs && p->sequences.valid.data && b <= p->batch; b++)
         *ak_start_of(p, b) = b ? *ak_start_of(p, b - 1) + picked_before(p, b - 1, p->tokens) : 0;
-    // Each range counts its sequence's earlier tokens, so a long sequence gets only so many ranges.
-    int64_t token_bytes = ak_min64((int64_t)p->heads * p->row_bytes, (4 << 20) / ak_max(p->tokens, 1));
-    ak_run_ranges(call, (int64_t)p->batch * p->tokens, token_bytes, move_tokens, p);
+    int64_t each = ak_max64(ak_range_items((int64_t)p->heads * p->row_bytes), ak_shortest_run(p));
+    ak_run_ranges(call, (int64_t)p->batch * p->tokens, each, move_tokens, p);
     for (int32_t token = p->packs ? ak_packed_end(p) : INT32_MAX; token < p->sequences.tokens; token++)
         for (int32_t head = 0; head < p->heads; head++)
             move_row(p, (ak_move){NULL, ak_row(&p->packed, 0, token, head)});

@@ -96,7 +96,7 @@ static inline int mark_dense(const ak_attention_task *task, const query_lanes *q
     return marks;
 }
 
-// The marks of a tile, kept apart for the two passes that may follow.
+// The marks of a tile, kept apart for the passes that may follow.
 typedef struct tile_marks {
     int tokens, sparse, dense;
 } tile_marks;

@@ -54,7 +54,7 @@ ak_status ak_cpu_scan(const ak_call *call, const ak_ssd *p) {
 }
 
 ak_status ak_cpu_step(const ak_call *call, const ak_ssd *p) {
-    ak_run_ranges(call, (int64_t)p->batch * p->heads, (int64_t)p->head_size * p->state_size * 4,
+    ak_run_ranges(call, (int64_t)p->batch * p->heads, ak_range_items((int64_t)p->head_size * p->state_size * 4),
                   ak_isa_of(call->device)->step, p);
     return AK_OK;
 }

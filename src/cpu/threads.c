@@ -31,9 +31,11 @@ static void run_on_own_threads(phase *p, int threads) {
         take_tasks(p, 0);
         return;
     }
+    // A host's second OpenMP runtime may be the one that answers omp_get_thread_num, and with 0 for every thread.
+    atomic_int workers = 0;
     // Threads beyond the CPUs would spin while the one that they wait for cannot run.
 #pragma omp parallel num_threads(ak_min(threads, omp_get_num_procs()))
-    take_tasks(p, omp_get_thread_num());
+    take_tasks(p, atomic_fetch_add(&workers, 1));
 }
 
 int ak_thread_count(const ak_device *device) {
@@ -94,10 +96,8 @@ static void run_range(void *opaque, int64_t task, int worker) {
     r->function(r->job, task * r->each, ak_min64((task + 1) * r->each, r->count));
 }
 
-void ak_run_ranges(const ak_call *call, int64_t count, int64_t item_bytes, ak_range_function *function,
-                   const void *job) {
-    enum { TASK_BYTES = 64 << 10 }; // less would not repay waking a thread
-    ranges r = {count, ak_ceil_div(TASK_BYTES, ak_max64(item_bytes, 1)), function, job};
+void ak_run_ranges(const ak_call *call, int64_t count, int64_t each, ak_range_function *function, const void *job) {
+    ranges r = {count, each, function, job};
     if (count)
         run_phase(call->device, call->device->processors, (phase){run_range, &r, ak_ceil_div(count, r.each), NULL});
 }

@@ -17,8 +17,9 @@ typedef void ak_task_function(void *job, int64_t task, int worker);
 // Tasks start in order, so the longest should come first. `threads` is the device's count, or 1.
 void ak_run_tasks(const ak_call *call, int threads, int64_t tasks, ak_task_function *function, void *job);
 
-// Calls function(job, first, end) over ranges that cover `count` items of about `item_bytes` each. It needs no
-// workspace.
+// How many items of this size repay waking a thread.
+static inline int64_t ak_range_items(int64_t item_bytes) { return ak_ceil_div(64 << 10, ak_max64(item_bytes, 1)); }
+
+// Calls function(job, first, end) over `count` items, `each` at a time. It needs no workspace.
 typedef void ak_range_function(const void *job, int64_t first, int64_t end);
-void ak_run_ranges(const ak_call *call, int64_t count, int64_t item_bytes, ak_range_function *function,
-                   const void *job);
+void ak_run_ranges(const ak_call *call, int64_t count, int64_t each, ak_range_function *function, const void *job);

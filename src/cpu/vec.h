@@ -1,6 +1,9 @@
 // The vector vocabulary of the kernels. A file that includes it is compiled once for each ISA, with AK_ISA
 // and AK_ISA_NAME set to its name and AK_ISA_HEADER to its header in vec/. That header defines `vec`, which has C's
 // arithmetic operators, and the few operations that need the ISA's own instructions:
+//   vec_splat(x), vec_fma(a, b, c)
+//   vec_load_f16(from)         widened to floats, as in vec_load_bf16, vec_load_fp8 and vec_splat_f16
+//   vec_store_f16(to, x)       rounded to nearest
 //   vec_max(a, b)              b where either is NaN
 //   vec_load_i8(from)          signed bytes, widened to a `vec_ints`
 //   vec_fold(a, b)             a0 + a1, a2 + a3, ... b0 + b1, ...

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/attention.h"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/barrier.cuh"
 #include "cuda/tensor_map.cuh"
 
 #define AK_HAS_SLAB_COPIER 1
@@ -37,18 +37,15 @@ class SlabCopier {
     // A signal is 8 bytes of shared memory. One lane makes each of these calls but the last.
 #if __CUDA_ARCH__ >= 900
     static DEVICE void prepare(void *signal) {
-        static_cast<sm90::Barrier *>(signal)->init(1);
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+        static_cast<Barrier *>(signal)->init(1);
+        fence_barriers();
     }
-    static DEVICE void expect(void *signal, int bytes) {
-        static_cast<sm90::Barrier *>(signal)->arrive_expecting(bytes);
-    }
+    static DEVICE void expect(void *signal, int bytes) { static_cast<Barrier *>(signal)->arrive_expecting(bytes); }
     DEVICE void start(char *to, int outer, int token, int head, void *signal) const {
         copy_box(to, map, head * head_bytes / 16 * 2, {token, head_bytes ? 0 : head, outer, 0}, signal);
     }
-    // Orders the lanes' own writes before later copies to the same place.
-    static DEVICE void fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-    static DEVICE void await(void *signal, uint32_t parity) { static_cast<sm90::Barrier *>(signal)->await(parity); }
+    static DEVICE void fence() { fence_shared(); }
+    static DEVICE void await(void *signal, uint32_t parity) { static_cast<Barrier *>(signal)->await(parity); }
 #else
     static DEVICE void prepare(void *) {}
     static DEVICE void expect(void *, int) {}

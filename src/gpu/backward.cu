@@ -81,11 +81,10 @@ struct Route {
             reinterpret_cast<RowTerms<kCell> *>(room.take(job.cells.count * p.q_heads * int64_t{sizeof *job.terms}));
         workspace_bytes = room.bytes;
 
-        int32_t type = has_matrix_tile(device, p.compute_type) ? p.compute_type : AK_F32;
+        int32_t type = operand_type(device, p.compute_type);
         int size = ak_max(p.head_size, p.value_size);
-        auto direct = [&](const ak_rows &rows, int width) { return rows.type == type && is_aligned(rows, width); };
-        job.direct = direct(p.q, p.head_size) && direct(p.k, p.head_size) && direct(p.v, p.value_size) &&
-                     direct(g.dout, p.value_size);
+        job.direct = is_direct(p.q, p.head_size, type) && is_direct(p.k, p.head_size, type) &&
+                     is_direct(p.v, p.value_size, type) && is_direct(g.dout, p.value_size, type);
         job.aligned = is_aligned(p.out, p.value_size) && is_aligned(g.dout, p.value_size) &&
                       is_aligned(g.dq.rows, p.head_size) && is_aligned(g.dk.rows, p.head_size) &&
                       is_aligned(g.dv.rows, p.value_size);

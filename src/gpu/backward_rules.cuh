@@ -83,7 +83,7 @@ template <bool kByKeys, int kBlocks, bool kExact> struct BackwardRules {
             if (p.dropout.threshold) notes.kept[n][word] = ak_kept_keys(&p, s.index, at.head, i, j);
         }
         if (!word && p.alibi_slopes.data)
-            notes.kv_positions[n] = ak_key_at(&p, &s, ak_min(at.j + n, s.kv.length - 1)).position;
+            notes.kv_positions[n] = ak_key_at(&p, &s, at.j + ak_min(n, s.kv.length - 1 - at.j)).position;
         __syncthreads();
     }
 

@@ -12,7 +12,7 @@ struct Corner {
 };
 
 DEVICE KeyRanges ranges_of(const ak_attention &p, const ak_sequence &s, int i, int queries) {
-    if (p.queries.positions.data || p.keys.positions.data) return {{0, s.kv.length}, {0, s.kv.length}};
+    if (ak_has_positions(&p)) return {{0, s.kv.length}, {0, s.kv.length}};
     return KeyRanges::of(p, s, i, ak_min(queries, s.q.length - i));
 }
 
@@ -26,7 +26,7 @@ DEVICE int marks_of(const BackwardJob &job, const ak_sequence &s, Corner at, int
     uint32_t word = AK_VISIBLE_MARKS;
     if (map.words) {
         int64_t slot = map.slots.first(s.index, s.q.start) + at.i / kCell;
-        word = map.words[(slot * map.heads + (map.heads > 1 ? at.head : 0)) * map.row_words + index];
+        word = map.word_at(slot, map.heads > 1 ? at.head : 0, index);
     }
     if (ak_is_sparse(&p)) {
         ak_patch patch = {s.index, at.head, at.head, at.i, at.i + ak_min(queries, s.q.length - at.i) - 1};

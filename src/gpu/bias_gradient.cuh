@@ -24,14 +24,15 @@ template <typename T> struct BiasGradient {
 
     // The indices that a block takes along one axis: its own, or all where that is broadcast.
     static DEVICE int end_of(int64_t stride, int own, int all) { return stride ? ak_min(own + 1, all) : all; }
+    static DEVICE int after(int token, int step) { return token + ak_min(step, INT32_MAX - token); }
 
     static DEVICE void add_tiles(const BackwardJob &job, int b, Corner first, typename Kernel::Scores &sums) {
         const ak_attention &p = job.problem.forward;
         const ak_pairs &dbias = job.problem.dbias;
         ak_sequence s = ak_sequence_at(&p, b);
         for (Corner at = first; at.head < end_of(dbias.head, first.head, p.q_heads); at.head++)
-            for (at.i = first.i; at.i < end_of(dbias.query, first.i, s.q.length); at.i += kCell)
-                for (at.j = first.j; at.j < end_of(dbias.key, first.j, s.kv.length); at.j += kKeys) {
+            for (at.i = first.i; at.i < end_of(dbias.query, first.i, s.q.length); at.i = after(at.i, kCell))
+                for (at.j = first.j; at.j < end_of(dbias.key, first.j, s.kv.length); at.j = after(at.j, kKeys)) {
                     if (!((at.marks = marks_of(job, s, at, kCell, kKeys)) & AK_SOME_VISIBLE)) continue;
                     Kernel kernel = {job, p, s, at.head / p.group};
                     typename Kernel::Scores weights, ds;

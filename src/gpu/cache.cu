@@ -1,6 +1,7 @@
 #include AK_VENDOR_HEADER
 
 #include "gpu/operations.cuh"
+#include "gpu/row_grid.cuh"
 #include "gpu/rows.cuh"
 
 namespace ak {

@@ -49,10 +49,10 @@ int tokens_for(const ak_device &device, const ak_attention &p) {
 }
 
 // f16 is finer than bf16, so it serves for that too unless K or V needs the range.
-int32_t operand_type(const ak_device &device, const ak_attention &p) {
+int32_t decode_type(const ak_device &device, const ak_attention &p) {
     auto needs_range = [](const ak_rows &rows) { return rows.type == AK_BF16 || rows.type == AK_F32; };
     int32_t type = p.compute_type == AK_BF16 && !needs_range(p.k) && !needs_range(p.v) ? AK_F16 : p.compute_type;
-    return has_matrix_tile(device, type) ? type : AK_F32;
+    return operand_type(device, type);
 }
 
 Lodging lodging_for(const ak_attention &p, const ak_rows &rows, int size, int32_t operand) {
@@ -106,12 +106,12 @@ int fit(DecodeLayout &l, const ak_device &device, const Kernel &kernel) {
 // Chooses the kernel, the heads in a block and its layout, as large as fit.
 int shape_block(DecodePlan &plan, const ak_device &device, const ak_attention &p) {
     DecodeLayout &l = plan.layout;
-    int32_t type = operand_type(device, p);
+    int32_t type = decode_type(device, p);
     l.k = lodging_for(p, p.k, p.head_size, type);
     l.v = lodging_for(p, p.v, p.value_size, type);
     l.v_in_k = p.v.data == p.k.data && p.v.type == p.k.type && p.v.batch == p.k.batch && p.v.token == p.k.token &&
                p.v.head == p.k.head && p.value_size <= p.head_size && l.v.type == l.k.type;
-    l.direct_q = p.q.type == type && l.k.type == type && is_aligned(p.q, p.head_size);
+    l.direct_q = l.k.type == type && is_direct(p.q, p.head_size, type);
     while (!suits(kKernels[plan.kernel], l, p, type))
         if (++plan.kernel == AK_COUNT(kKernels)) return 0;
     l.in_runs = l.k.copied && l.v.copied && p.page_size.value % 16 == 0 &&

@@ -20,17 +20,11 @@ bool runs_on(const ak_device &device, const ForwardKernel &kernel) {
            has_matrix_tile(device, kernel.type);
 }
 
-int32_t operand_type(const ak_device &device, const ak_attention &p) {
-    return has_matrix_tile(device, p.compute_type) ? p.compute_type : AK_F32;
-}
-
 ForwardJob job_for(const ak_device &device, const Job &job) {
     const ak_attention &p = job.problem;
-    auto direct = [&](const ak_rows &rows, int size) {
-        return rows.type == operand_type(device, p) && is_aligned(rows, size);
-    };
-    return {job, direct(p.q, p.head_size), direct(p.k, p.head_size), direct(p.v, p.value_size),
-            is_aligned(p.out, p.value_size)};
+    int32_t type = operand_type(device, p.compute_type);
+    return {job, is_direct(p.q, p.head_size, type), is_direct(p.k, p.head_size, type),
+            is_direct(p.v, p.value_size, type), is_aligned(p.out, p.value_size)};
 }
 
 // The first kernel that is wide enough, or else the widest general one.
@@ -38,9 +32,10 @@ const ForwardKernel &choose(const ak_device &device, const ForwardJob &job) {
     const ak_attention &p = job.problem;
     bool plain = !needs_general_rules(p) && !p.dropout.threshold && !p.page_table.data && job.direct_k &&
                  job.direct_v && job.aligned_out;
+    int32_t type = operand_type(device, p.compute_type);
     const ForwardKernel *widest = nullptr;
     for (const ForwardKernel &kernel : kKernels) {
-        if (kernel.type != operand_type(device, p) || !runs_on(device, kernel) || !(plain || kernel.general)) continue;
+        if (kernel.type != type || !runs_on(device, kernel) || !(plain || kernel.general)) continue;
         if (kernel.width >= ak_max(p.head_size, p.value_size)) return kernel;
         if (kernel.general) widest = &kernel;
     }
@@ -68,8 +63,6 @@ ak_status load_forward_kernels(const ak_device &device, ak_error *error) {
     return AK_OK;
 }
 
-Prefill shared_prefill() {
-    return {[](const ak_attention &) { return true; }, plan, run};
-}
+Prefill shared_prefill() { return {nullptr, plan, run}; }
 
 } // namespace ak

@@ -5,9 +5,13 @@
 
 namespace ak {
 
+inline int32_t operand_type(const ak_device &device, int32_t wanted) {
+    return has_matrix_tile(device, wanted) ? wanted : AK_F32;
+}
+
 // A family of kernels for many query rows. `run` is given a job without its tiling.
 struct Prefill {
-    bool (*serves)(const ak_attention &problem);
+    bool (*serves)(const ak_attention &problem); // not asked of the shared family
     ak_plan (*plan)(const ak_device &device, const ak_attention &problem);
     ak_status (*run)(const ak_call &call, const Job &job);
 };

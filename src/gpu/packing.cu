@@ -6,7 +6,9 @@
 namespace ak {
 namespace {
 
-constexpr int kWarps = 8, kTokens = 32; // of a block
+constexpr int kWarps = 8, kShortestRun = 32;
+
+HOST_DEVICE int run_tokens(const ak_packing &p) { return ak_max(kShortestRun, ak_shortest_run(&p)); }
 
 DEVICE int picked_before(const ak_packing &p, int b, int token) {
     if (!p.sequences.valid.data) return token;
@@ -39,10 +41,11 @@ DEVICE void move_row(const ak_packing &p, ak_move move) {
 }
 
 __global__ void __launch_bounds__(kWarps *kLanes) move_tokens(KERNEL_ARGUMENT ak_packing p) {
-    int64_t runs = ak_ceil_div(p.tokens, kTokens);
+    int each = run_tokens(p);
+    int64_t runs = ak_ceil_div(p.tokens, each);
     for (int64_t n = blockIdx.x; n < p.batch * runs; n += gridDim.x) {
-        int b = n / runs, first = n % runs * kTokens, rank = picked_before(p, b, first);
-        for (int i = 0; i < ak_min(kTokens, p.tokens - first); rank += ak_is_picked(&p, b, first + i++))
+        int b = n / runs, first = n % runs * each, rank = picked_before(p, b, first);
+        for (int i = 0; i < ak_min(each, p.tokens - first); rank += ak_is_picked(&p, b, first + i++))
             for (int head = 0; head < p.heads && i % kWarps == warp_id(); head++)
                 move_row(p, ak_move_of(&p, {b, first + i, head}, rank));
     }
@@ -56,7 +59,7 @@ __global__ void __launch_bounds__(kWarps *kLanes) move_tokens(KERNEL_ARGUMENT ak
 
 ak_status run_repack(const ak_call &call, const ak_packing &p) {
     if (p.packs && p.sequences.valid.data) AK_TRY(launch(call, find_starts, {1, kWarps * kLanes}, p));
-    int64_t runs = ak_max64(p.batch * ak_ceil_div(p.tokens, kTokens), p.sequences.tokens / kTokens + 1);
+    int64_t runs = ak_max64(p.batch * ak_ceil_div(p.tokens, run_tokens(p)), p.sequences.tokens / kShortestRun + 1);
     return launch(call, move_tokens, {ak_min64(runs, 1 << 20), kWarps * kLanes}, p);
 }
 

@@ -11,6 +11,11 @@ inline uint64_t address_bits(const ak_rows &rows) {
 
 inline bool is_aligned(const ak_rows &rows, int size) { return address_bits(rows) % 16 == 0 && size % 8 == 0; }
 
+// Whether the rows can be copied as they are into operands of this type.
+inline bool is_direct(const ak_rows &rows, int size, int32_t type) {
+    return rows.type == type && is_aligned(rows, size);
+}
+
 // 16 bytes of T from the values of a row at `channel`, with zeros past `size`.
 template <typename T> OUT_OF_LINE uint4 convert_chunk(int32_t type, const char *row, int channel, int size) {
     constexpr int kCount = 16 / sizeof(T);
@@ -58,6 +63,11 @@ DEVICE Quad read_quad(int32_t type, const char *row, int channel, int size) {
     return x;
 }
 
+DEVICE float read_bias(int32_t type, const char *entry) {
+    if (type == AK_F32) return *reinterpret_cast<const float *>(entry);
+    return unpack(type, *reinterpret_cast<const uint16_t *>(entry));
+}
+
 DEVICE void write_value(int32_t type, char *row, int channel, float x) {
     if (type == AK_F32)
         reinterpret_cast<float *>(row)[channel] = x;
@@ -90,18 +100,5 @@ DEVICE void store_quad(int32_t type, char *row, int channel, int size, const Qua
 
 // y * z * sigmoid(z)
 DEVICE float gate(float y, float z) { return y * z * fast_inverse(1 + fast_exp2(z * -AK_LOG2E)); }
-
-// For kernels in which a warp takes one row at a time.
-constexpr int kRowWarps = 4;
-
-inline Grid grid_for_rows(int batch, int tokens, int heads) {
-    return {ak_min64(ak_ceil_div(int64_t{batch} * tokens * heads, kRowWarps), 1 << 20), kRowWarps * kLanes};
-}
-
-template <typename Visit> DEVICE void for_each_row(int batch, int tokens, int heads, Visit visit) {
-    for (int64_t n = blockIdx.x * kRowWarps + warp_id(); n < int64_t{batch} * tokens * heads;
-         n += gridDim.x * kRowWarps)
-        visit(ak_place_of(n, tokens, heads));
-}
 
 } // namespace ak

@@ -35,7 +35,7 @@ struct Plan {
     int slices, reach = INT32_MAX, cuts = 0;
 
     Plan(const ak_device &device, const ak_ssd &p) : slices(static_cast<int>(ak_ceil_div(p.head_size, kScanChannels))) {
-        int32_t type = has_matrix_tile(device, p.compute_type) ? p.compute_type : AK_F32;
+        int32_t type = operand_type(device, p.compute_type);
         while (kernel->type != type || kernel->width < p.state_size || !runs_on(device, *kernel)) kernel++;
         int64_t planes = int64_t{p.heads} * slices, shares = device.processors / planes, tokens = p.cuts.tokens;
         if (shares < 2 || tokens <= kShortestReach) return;
@@ -64,15 +64,13 @@ ak_plan plan_scan(const ak_device *device, const ak_ssd *p) {
 
 ak_status run_scan(const ak_call &call, const ak_ssd &p) {
     Plan plan(*call.device, p);
-    auto direct = [&](const ak_rows &rows, int size) {
-        return rows.type == plan.kernel->type && is_aligned(rows, size);
-    };
+    int32_t type = plan.kernel->type;
     ScanJob job = {p,
                    plan.reach,
                    true,
-                   direct(p.x, p.head_size),
-                   direct(p.B, p.state_size) && direct(p.C, 0),
-                   direct(p.out, p.head_size) && is_aligned(p.z, 0),
+                   is_direct(p.x, p.head_size, type),
+                   is_direct(p.B, p.state_size, type) && is_direct(p.C, 0, type),
+                   is_direct(p.out, p.head_size, type) && is_aligned(p.z, 0),
                    reinterpret_cast<float *>(call.workspace)};
     Grid grid = {(int64_t{p.chunks} + plan.cuts) * p.heads, plan.kernel->threads, plan.kernel->shared_bytes,
                  plan.slices};

@@ -41,7 +41,7 @@ struct Split {
     HOST_DEVICE Stretch stretch_at(const ak_attention &p, int b) const {
         ak_sequence s = ak_sequence_at(&p, b);
         Stretch at = {s, KeyRanges::of(p, s, 0, s.q.length)};
-        if (p.queries.positions.data || p.keys.positions.data) at.keys.reach = {0, s.q.length ? s.kv.length : 0};
+        if (ak_has_positions(&p)) at.keys.reach = {0, s.q.length ? s.kv.length : 0};
         // Rows that see nothing are written too, so they count as a cell.
         if (s.q.rows && s.q.length <= tokens)
             at.cells = ak_max((at.keys.reach.end - 1) / kCell - at.keys.reach.begin / kCell + 1, 1);

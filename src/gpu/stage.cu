@@ -26,7 +26,7 @@ template <typename T> __global__ void __launch_bounds__(kThreads) convert_rows(K
     if (!job.slots.locate(job.keys ? p.keys : p.queries, p.batch, blockIdx.x, b, extent, first)) return;
     ak_sequence s = ak_sequence_at(&p, b);
     ak_range wanted = job.keys ? ak_reach_of_sequence(&p, &s) : ak_range{0, s.q.length};
-    if (s.q.length <= job.decoded_tokens || first + kLongestKeyTile < wanted.begin ||
+    if (s.q.length <= job.decoded_tokens || first < wanted.begin - kLongestKeyTile ||
         first - kLongestKeyTile > wanted.end)
         return;
     int count = ak_clamp(extent.length - first, 0, kTokens) * job.token_chunks.value;

@@ -74,7 +74,7 @@ DEVICE int mark_dense(const ak_attention &p, const Cell &cell) {
 }
 
 DEVICE int mark_cell(const ak_attention &p, const Cell &cell, ak_query_span queries, const ak_key_span &keys) {
-    if (!p.queries.positions.data && !p.keys.positions.data) { // the walk knows the edges that these positions make
+    if (!ak_has_positions(&p)) { // the walk knows the edges that these positions make
         if (keys.high.position < queries.low.first || keys.low.position > queries.high.last) return 0;
         queries.high.first = INT32_MIN, queries.low.last = INT32_MAX;
     }

@@ -2,6 +2,7 @@
 // attention kernels skip the hidden cells and look at the elements of only the altered ones.
 #pragma once
 
+#include "gpu/rows.cuh"
 #include "gpu/work.cuh"
 
 namespace ak {
@@ -27,17 +28,15 @@ struct TileMap {
     }
 
     HOST_DEVICE int64_t word_count() const { return slots.count * heads * row_words; }
+    DEVICE uint32_t word_at(int64_t slot, int head, int index) const {
+        return words[(slot * heads + head) * row_words + index];
+    }
 };
 
 inline bool has_marks(const ak_attention &p) { return TileMap::needed(p) || ak_is_sparse(&p); }
 
 HOST_DEVICE uint64_t address_bits(const ak_pairs &pairs) {
     return reinterpret_cast<uintptr_t>(pairs.data) | pairs.batch | pairs.head | pairs.query;
-}
-
-DEVICE float read_bias(int32_t type, const char *entry) {
-    if (type == AK_F32) return *reinterpret_cast<const float *>(entry);
-    return unpack(type, *reinterpret_cast<const uint16_t *>(entry));
 }
 
 // Takes room for the map and for the layout's bits.

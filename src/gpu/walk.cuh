@@ -55,7 +55,7 @@ template <int kKeys, bool kMapped> class Walk {
     DEVICE Walk(const Job &job, const Work &work, KeyRanges ranges, ak_range wanted)
         : reach(ranges.reach), clear(ranges.clear) {
         const ak_attention &p = job.problem;
-        bool has_positions = p.queries.positions.data || p.keys.positions.data;
+        bool has_positions = ak_has_positions(&p);
         if (kMapped && (has_positions || p.key_limits.data)) {
             reach = {INT32_MAX, 0};
 #pragma unroll 1
@@ -101,8 +101,7 @@ template <int kKeys, bool kMapped> class Walk {
 #pragma unroll 1
         for (int row = work.token / kCell; row <= last_row && index < map.row_words; row++)
 #pragma unroll 1
-            for (int h = head; h < head + heads; h++)
-                word |= map.words[(int64_t{slot + row} * map.heads + h) * map.row_words + index];
+            for (int h = head; h < head + heads; h++) word |= map.word_at(slot + row, h, index);
         if (index <= (reach.end - 1) / AK_WORD_KEYS)
             word = ak_both_marks(word, ak_sparse_marks(&job.problem, work.patch(job.tiling.heads.value), index));
         loaded = load;

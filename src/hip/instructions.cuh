@@ -47,7 +47,6 @@ template <bool> DEVICE void stream_async(void *to, const void *from, int count, 
 }
 
 DEVICE char *pinned_shared() { return block_memory; }
-DEVICE void prefetch(const void *) {}
 DEVICE void close_copy_batch() {}
 DEVICE void await_copy_batches(int) {}
 DEVICE void await_copies() {}

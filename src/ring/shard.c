@@ -13,7 +13,7 @@ static ak_sequence whole_sequence(const ak_ring *ring, int32_t b) {
 
 static bool may_see(const ak_attention *p, const ak_sequence *s, ak_span q, ak_span kv) {
     if (q.length <= 0 || kv.length <= 0) return false;
-    if (p->queries.positions.data || p->keys.positions.data) return true;
+    if (ak_has_positions(p)) return true;
     int32_t first = ak_default_position(p, s, q.start);
     return ak_query_from(p, s, first).first < kv.start + kv.length &&
            ak_query_from(p, s, first + q.length - 1).last >= kv.start;

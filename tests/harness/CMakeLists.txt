@@ -1,5 +1,4 @@
 # Random calls and the float64 reference, for the tests and the bench.
-find_package(OpenMP REQUIRED COMPONENTS C)
 add_library(harness STATIC arena.c gradients.c numbers.c reference.c scenario.c sparse.c ssd_reference.c ssd_scenario.c)
 target_include_directories(harness PUBLIC ..)
 target_link_libraries(harness PUBLIC attnkit OpenMP::OpenMP_C m)

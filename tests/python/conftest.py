@@ -1,5 +1,12 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
+
+import attnkit
+
+os.environ["PYTHONPATH"] = str(Path(attnkit.__file__).parents[1])  # for the programs that tests start
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -1,5 +1,7 @@
 """What each rank of test_ring.py runs."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -29,5 +31,10 @@ attnkit.ring_attention(*shards, ring, spans=spans, **options).square().sum().bac
 for x, part in zip(inputs, shards, strict=True):
     torch.testing.assert_close(part.grad, attnkit.shard(x.grad, spans), rtol=1e-4, atol=1e-4)
 
+# A refusal leaves the ranks in step, even as the first call on a device.
+ring = attnkit.Ring(MPI.COMM_WORLD)
+own = [torch.tensor(x, device=sys.argv[1]) for x in own]
 with pytest.raises(attnkit.Error, match="expected an integer" if ring.rank == 1 else "rank 1"):
     attnkit.ring_attention(*own, ring, spans=spans, chunk="wide" if ring.rank == 1 else 8)
+part = attnkit.ring_attention(*own, ring, spans=spans, causal=True)
+np.testing.assert_allclose(part.cpu(), attnkit.shard(expected, spans), atol=1e-5)

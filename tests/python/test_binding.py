@@ -18,7 +18,8 @@ def test_structs_match_the_offsets_that_the_library_asserts():
             continue
         struct = getattr(_library, name.removeprefix("ak_").title().replace("_", ""))
         offsets = {field: int(at) for field, at in re.findall(rf"^AT\({name}, (\w+), (\d+)", source, re.M)}
-        assert offsets == {field: getattr(struct, field).offset for field, _ in struct._fields_}
+        fields = [field for kind in struct.__mro__ for field, _ in vars(kind).get("_fields_", ())]
+        assert offsets == {field: getattr(struct, field).offset for field in fields}
         assert f"SIZE({name}, {ctypes.sizeof(struct)})" in source
     assert "SIZE(ak_attention_args," in source
 

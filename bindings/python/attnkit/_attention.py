@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from . import _library
 from ._arrays import Array, Call, is_torch
-from ._library import TYPES, AttentionArgs, Error, GradientArgs, Tensor
+from ._library import TYPES, AttentionArgs, Error, GradientArgs
 from ._options import AttentionOptions, read_options
 from ._ring import Placement, Ring, Spans
 from ._splash import SplashMask
@@ -21,17 +21,13 @@ if TYPE_CHECKING:
 Prepared = tuple[Call, AttentionArgs, list[Array]]
 
 
-def _shape(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(tensor.shape[: tensor.rank])
-
-
 def _prepare_forward(q: Array, k: Array, v: Array, options: AttentionOptions) -> Prepared:
     call, args = read_options(q, k, v, options)
-    rows = _shape(args.q)[:-1]
+    rows = args.q.extents[:-1]
     zeroed = bool(args.cu_seqlens_q.rank)  # the library leaves rows past the last sequence alone
     results = [options.get("out")]
     if results[0] is None:
-        results[0] = call.new((*rows, _shape(args.v)[-1]), zeroed=zeroed)
+        results[0] = call.new((*rows, args.v.extents[-1]), zeroed=zeroed)
     args.out = call.view("out", results[0], output=True)
     if flag("return_lse", options.get("return_lse") or False):
         results.append(call.new(rows, "float32", zeroed=zeroed))
@@ -44,26 +40,28 @@ def _prepare_backward(arrays: tuple[Array, ...], dsinks: bool, dbias: bool, opti
     call, args = read_options(q, k, v, options)
     if args.dropout and options.get("seed") is None:
         raise Error("seed is missing; a backward pass with dropout needs that of the forward one")
-    gradients = GradientArgs(ctypes.sizeof(GradientArgs), call.view("dout", dout))
+    gradients = GradientArgs(call.view("dout", dout))
     gradients.reproducible = flag("reproducible", options.get("reproducible") or False)
     call.fill(args, None, out=out, lse=lse)
     call.fill(gradients, None, dlse=dlse)
     narrow = {TYPES["f16"]: "float16", TYPES["bf16"]: "bfloat16"}
     zeroed = bool(args.cu_seqlens_q.rank or args.cu_seqlens_k.rank)
     results = {
-        name: call.new(_shape(x), narrow.get(x.type, "float32"), zeroed=zeroed)
+        name: call.new(x.extents, narrow.get(x.type, "float32"), zeroed=zeroed)
         for name, x in (("dq", args.q), ("dk", args.k), ("dv", args.v))
     }
     if flag("return_dsinks", dsinks):
-        results["dsinks"] = call.new(_shape(args.q)[-2:-1], "float32")
+        results["dsinks"] = call.new(args.q.extents[-2:-1], "float32")
     if flag("return_dbias", dbias):
-        results["dbias"] = call.new(_shape(args.bias), "float32")
+        results["dbias"] = call.new(args.bias.extents, "float32")
     call.fill(gradients, None, output=True, **results)
     args.gradients = ctypes.pointer(gradients)
     return call, args, list(results.values())
 
 
-def _run(function: str, prepare: Callable[[], Prepared], placement: Placement | None, given: Array = None) -> Any:
+def _run(
+    function: str, q: Array, prepare: Callable[[], Prepared], placement: Placement | None, given: Array = None
+) -> Any:
     try:
         call, args, results = prepare()
         if placement:
@@ -71,7 +69,7 @@ def _run(function: str, prepare: Callable[[], Prepared], placement: Placement | 
         call.lend_workspace(args, "ak_attention_query")
     except Exception:
         if placement:
-            placement.refuse()
+            placement.refuse(q)
         raise
     _library.call(function, call.context, args)
     results = [x if x is given else call.result(x) for x in results]
@@ -79,13 +77,15 @@ def _run(function: str, prepare: Callable[[], Prepared], placement: Placement | 
 
 
 def _forward(q: Array, k: Array, v: Array, options: AttentionOptions, placement: Placement | None = None) -> Any:
-    return _run("ak_flash_attention", lambda: _prepare_forward(q, k, v, options), placement, options.get("out"))
+    return _run("ak_flash_attention", q, lambda: _prepare_forward(q, k, v, options), placement, options.get("out"))
 
 
 def _backward(
     arrays: tuple[Array, ...], dsinks: bool, dbias: bool, options: AttentionOptions, placement: Placement | None
 ) -> tuple[Array, ...]:
-    return tuple(_run("ak_attention_backward", lambda: _prepare_backward(arrays, dsinks, dbias, options), placement))
+    return tuple(
+        _run("ak_attention_backward", arrays[2], lambda: _prepare_backward(arrays, dsinks, dbias, options), placement)
+    )
 
 
 def _attend(q: Array, k: Array, v: Array, options: AttentionOptions, placement: Placement | None = None) -> Any:

@@ -3,9 +3,10 @@
 import ctypes
 import functools
 import os
+import sys
 from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 TYPES = {"f32": 1, "f16": 2, "bf16": 3, "fp8_e4m3": 4, "q8_0": 5, "q4_0": 6, "i32": 7, "bool": 8}
 BACKENDS = {"cpu": 1, "cuda": 2, "hip": 3}
@@ -25,10 +26,20 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 class Tensor(ctypes.Structure):
     _fields_ = (("data", c_void_p), *_fields(c_int32, "type rank"), *_fields(c_int64 * MAX_RANK, "shape stride"))
 
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(self.shape[: self.rank])
 
-class ContextArgs(ctypes.Structure):
+
+class Args(ctypes.Structure):
+    _fields_: ClassVar[Any] = (("struct_size", c_uint64),)
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        super().__init__(ctypes.sizeof(self), *values, **named)
+
+
+class ContextArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         *_fields(c_int32, "backend device threads checked"),
         *_fields(c_void_p, "parallel_for user"),
         *_fields(c_int32, "products reserved"),
@@ -38,12 +49,11 @@ class ContextArgs(ctypes.Structure):
 MaskCallback = ctypes.CFUNCTYPE(c_int32, c_void_p, *[c_int32] * 5, POINTER(ctypes.c_uint8))
 
 
-class MaskPiece(ctypes.Structure):
+class MaskPiece(Args):
     owner: Any  # of the dense array
 
 
 MaskPiece._fields_ = (
-    ("struct_size", c_uint64),
     *_fields(c_int32, "kind offset left right size reserved"),
     ("dense", Tensor),
     ("callback", MaskCallback),
@@ -52,18 +62,16 @@ MaskPiece._fields_ = (
 )
 
 
-class SplashArgs(ctypes.Structure):
+class SplashArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         *_fields(c_int32, "q_length kv_length"),
         ("heads", c_int64),
         ("pieces", POINTER(POINTER(MaskPiece))),
     )
 
 
-class LayoutArgs(ctypes.Structure):
+class LayoutArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         *_fields(c_int32, "q_block kv_block"),
         *_fields(Tensor, "blocks counts indices"),
     )
@@ -73,35 +81,31 @@ class Span(ctypes.Structure):
     _fields_ = tuple(_fields(c_int32, "start length"))
 
 
-class RingArgs(ctypes.Structure):
+class RingArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         ("transport", c_void_p),
         *_fields(Span * MAX_SPANS, "q_spans kv_spans"),
         *_fields(c_int32, "shared_queries reserved"),
     )
 
 
-class ShardArgs(ctypes.Structure):
+class ShardArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         *_fields(Tensor, "whole shard"),
         ("spans", Span * MAX_SPANS),
         ("stream", c_void_p),
     )
 
 
-class GradientArgs(ctypes.Structure):
+class GradientArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         *_fields(Tensor, "dout dlse dq dk dv dsinks dbias"),
         *_fields(c_int32, "reproducible reserved"),
     )
 
 
-class AttentionArgs(ctypes.Structure):
+class AttentionArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         *_fields(Tensor, "q k v out lse"),
         *_fields(c_void_p, "stream workspace"),
         ("workspace_size", c_uint64),
@@ -129,17 +133,15 @@ class AttentionArgs(ctypes.Structure):
     )
 
 
-class CacheArgs(ctypes.Structure):
+class CacheArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         *_fields(Tensor, "k v k_cache v_cache slots k_scale v_scale"),
         *_fields(c_void_p, "stream team"),
     )
 
 
-class MergeArgs(ctypes.Structure):
+class MergeArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         ("count", c_int64),
         *_fields(POINTER(Tensor), "outs lses"),
         *_fields(Tensor, "out lse"),
@@ -147,9 +149,8 @@ class MergeArgs(ctypes.Structure):
     )
 
 
-class SsdArgs(ctypes.Structure):
+class SsdArgs(Args):
     _fields_ = (
-        ("struct_size", c_uint64),
         *_fields(Tensor, "x dt A B C out D z dt_bias"),
         *_fields(c_void_p, "stream workspace"),
         ("workspace_size", c_uint64),
@@ -162,12 +163,12 @@ class SsdArgs(ctypes.Structure):
     )
 
 
-class PackArgs(ctypes.Structure):
-    _fields_ = (("struct_size", c_uint64), *_fields(Tensor, "padded packed cu_seqlens valid"), ("stream", c_void_p))
+class PackArgs(Args):
+    _fields_ = (*_fields(Tensor, "padded packed cu_seqlens valid"), ("stream", c_void_p))
 
 
-class PadArgs(ctypes.Structure):
-    _fields_ = (("struct_size", c_uint64), *_fields(Tensor, "x out"), ("value", ctypes.c_double), ("stream", c_void_p))
+class PadArgs(Args):
+    _fields_ = (*_fields(Tensor, "x out"), ("value", ctypes.c_double), ("stream", c_void_p))
 
 
 _SIGNATURES: dict[str, list[Any]] = {
@@ -195,8 +196,8 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 def library_path() -> str:
     """ATTNKIT_LIBRARY, else the wheel's own, else the build of the checkout that holds this package."""
-    package = Path(__file__).parent
-    folder = package / "lib" if (package / "lib").is_dir() else (package / "../../../build").resolve()
+    installed = (Path(part) / "lib" for part in sys.modules["attnkit"].__path__)  # an editable package has two parts
+    folder = next(filter(Path.is_dir, installed), (Path(__file__).parent / "../../../build").resolve())
     return os.environ.get("ATTNKIT_LIBRARY") or str(folder / "libattnkit.so.0")
 
 
@@ -222,7 +223,5 @@ def call(function: str, *arguments: object) -> None:
 @functools.cache
 def context(backend: str, device: int, threads: int, checked: bool) -> c_void_p:
     made = c_void_p()
-    call(
-        "ak_context_create", ContextArgs(ctypes.sizeof(ContextArgs), BACKENDS[backend], device, threads, checked), made
-    )
+    call("ak_context_create", ContextArgs(BACKENDS[backend], device, threads, checked), made)
     return made

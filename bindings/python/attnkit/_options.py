@@ -82,7 +82,7 @@ _SCALARS = (
 def _layout_args(call: Call, layout: Any, block_size: Any) -> LayoutArgs:
     if not isinstance(block_size, Sequence) or len(block_size) != 2:
         raise Error(f"block_size is {block_size!r}; a layout needs (queries, keys)")
-    args = LayoutArgs(ctypes.sizeof(LayoutArgs), *(integer("block_size", size) for size in block_size))
+    args = LayoutArgs(*(integer("block_size", size) for size in block_size))
     if isinstance(layout, tuple | list) and len(layout) == 2 and hasattr(layout[0], "__dlpack__"):
         call.fill(args, "int32", counts=layout[0], indices=layout[1])
     else:
@@ -105,7 +105,7 @@ def _set_seed(call: Call, args: AttentionArgs, seed: Any) -> None:
 def read_options(q: Array, k: Array, v: Array, options: AttentionOptions) -> tuple[Call, AttentionArgs]:
     """All the arguments but out and lse."""
     call = Call("q", q, options.get("threads"), options.get("checked"))
-    args = AttentionArgs(ctypes.sizeof(AttentionArgs), call.view("q", q))
+    args = AttentionArgs(call.view("q", q))
     args.k = call.view("k", k, stored_as=options.get("k_type"))
     args.v = call.view("v", v, stored_as=options.get("v_type"))
     for name, value in options.items():

@@ -1,18 +1,16 @@
 """Packing, unpacking and padding batches of tokens, [B, S] or [B, S, ...] with up to two more axes."""
 
-import ctypes
-
 from . import _library
 from ._arrays import Array, Call
 from ._library import Error, PackArgs, PadArgs, Tensor
 from ._values import count, real
 
 
-def _tokens(call: Call, name: str, array: Array, leading: int) -> tuple[Tensor, list[int]]:
+def _tokens(call: Call, name: str, array: Array, leading: int) -> tuple[Tensor, tuple[int, ...]]:
     view = call.view(name, array)
     if view.rank < leading:
         raise Error(f"{name} has rank {view.rank}; expected [B, S, ...]")
-    return view, view.shape[: view.rank]
+    return view, view.extents
 
 
 def pack(
@@ -26,7 +24,7 @@ def pack(
         raise Error("pack needs either cu_seqlens or valid")
     call = Call("padded", padded, checked=checked)
     view, (batch, _, *rest) = _tokens(call, "padded", padded, 2)
-    args = PackArgs(ctypes.sizeof(PackArgs), view, stream=call.stream)
+    args = PackArgs(view, stream=call.stream)
     starts = call.new((batch + 1,), "int32") if cu_seqlens is None else cu_seqlens
     call.fill(args, "int32", cu_seqlens=starts)
     call.fill(args, "bool", valid=valid)
@@ -44,7 +42,7 @@ def unpack(
     """The inverse of `pack`: [B, length, ...], zero where there is no token. `valid` gives the length too."""
     call = Call("packed", packed, checked=checked)
     view, (_, *rest) = _tokens(call, "packed", packed, 1)
-    args = PackArgs(ctypes.sizeof(PackArgs), packed=view, stream=call.stream)
+    args = PackArgs(packed=view, stream=call.stream)
     call.fill(args, "int32", cu_seqlens=cu_seqlens)
     call.fill(args, "bool", valid=valid)
     length = args.valid.shape[1] if length is None and valid is not None else count("length", length)
@@ -59,6 +57,6 @@ def pad_to_block(x: Array, block: int, value: float = 0) -> Array:
     call = Call("x", x)
     view, (batch, length, *rest) = _tokens(call, "x", x, 2)
     out = call.new((batch, length + -length % count("block", block, least=1), *rest))
-    args = PadArgs(ctypes.sizeof(PadArgs), view, call.view("out", out, output=True), real("value", value), call.stream)
+    args = PadArgs(view, call.view("out", out, output=True), real("value", value), call.stream)
     _library.call("ak_pad", call.context, args)
     return call.result(out)

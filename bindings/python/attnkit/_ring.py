@@ -62,7 +62,7 @@ class Ring:
                 raise Error(trouble.decode(errors="replace"))
             weakref.finalize(self, _mpi().ak_mpi_transport_destroy, made)
             self._transports[device] = made
-        args = RingArgs(ctypes.sizeof(RingArgs), self._transports.get(device))
+        args = RingArgs(self._transports.get(device))
         args.shared_queries = flag("shared_queries", shared)
         _fill_spans(args.q_spans, "q_spans", q_spans)
         _fill_spans(args.kv_spans, "kv_spans", kv_spans)
@@ -86,14 +86,18 @@ class Placement:
         kv_spans = self.spans if self.kv_spans is None else self.kv_spans
         return self.ring._args(call, () if self.shared_queries else self.spans, kv_spans, self.shared_queries)
 
-    def refuse(self) -> None:
+    def refuse(self, q: Array) -> None:
         """Makes a call without tensors, which is refused on every rank, so that none waits for this one."""
-        args = AttentionArgs(ctypes.sizeof(AttentionArgs), ring=ctypes.pointer(self.ring._args(None)))
-        _library.load().ak_flash_attention(None, args)
+        try:
+            call = Call("q", q)  # the others are at the transport for their q's device
+        except Error:
+            call = None
+        args = AttentionArgs(ring=ctypes.pointer(self.ring._args(call)))
+        _library.load().ak_flash_attention(call and call.context, args)
 
 
 def _shard_args(call: Call, spans: Spans) -> ShardArgs:
-    args = ShardArgs(ctypes.sizeof(ShardArgs), stream=call.stream)
+    args = ShardArgs(stream=call.stream)
     _fill_spans(args.spans, "spans", spans)
     return args
 
@@ -104,9 +108,7 @@ def shard(whole: Array, spans: Spans) -> Array:
     args = _shard_args(call, spans)
     args.whole = call.view("whole", whole)
     tokens = sum(count("a span's length", span.length) for span in args.spans)
-    part = call.new(
-        (args.whole.shape[0], min(tokens, MAX_SPANS * args.whole.shape[1]), *args.whole.shape[2 : args.whole.rank])
-    )
+    part = call.new((args.whole.shape[0], min(tokens, MAX_SPANS * args.whole.shape[1]), *args.whole.extents[2:]))
     args.shard = call.view("shard", part, output=True)
     _library.call("ak_shard", call.context, args)
     return call.result(part)

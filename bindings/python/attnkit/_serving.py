@@ -1,6 +1,5 @@
 """Writing to a KV cache, and merging partial results."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +27,7 @@ def write_cache(
     Slot n is token n % page_size of page n // page_size, and a negative one is skipped. v and v_cache may be None.
     """
     call = Call("k", k, threads, checked)
-    args = CacheArgs(ctypes.sizeof(CacheArgs), call.view("k", k), stream=call.stream)
+    args = CacheArgs(call.view("k", k), stream=call.stream)
     args.k_cache = call.view("k_cache", k_cache, stored_as=k_type, output=True)
     args.slots = call.view("slots", slots, dtype="int32")
     if v_cache is not None:
@@ -39,9 +38,9 @@ def write_cache(
 
 
 def _merge(call: Call, outs: list[Tensor], lses: list[Tensor], dtype: str | None) -> tuple[Array, Array]:
-    shape = tuple(outs[0].shape[: outs[0].rank])
+    shape = outs[0].extents
     out, lse = call.new(shape, dtype), call.new(shape[:-1], "float32")
-    args = MergeArgs(ctypes.sizeof(MergeArgs), len(outs), *((Tensor * len(outs))(*views) for views in (outs, lses)))
+    args = MergeArgs(len(outs), *((Tensor * len(outs))(*views) for views in (outs, lses)))
     args.out, args.lse, args.stream = call.view("outs[0]", out), call.view("lse", lse), call.stream
     _library.call("ak_merge_attention", call.context, args)
     return out, lse

@@ -19,7 +19,7 @@ Shape = tuple[int, int]
 
 
 def _piece(kind: int, **fields: Any) -> MaskPiece:
-    return MaskPiece(ctypes.sizeof(MaskPiece), kind, **fields)
+    return MaskPiece(kind, **fields)
 
 
 class SplashMask:
@@ -133,7 +133,7 @@ class SplashMask:
             made = ctypes.c_void_p()
             pieces = (ctypes.POINTER(MaskPiece) * self.heads)(*map(ctypes.pointer, self._pieces))
             try:
-                args = SplashArgs(ctypes.sizeof(SplashArgs), *self.shape, self.heads, pieces)
+                args = SplashArgs(*self.shape, self.heads, pieces)
                 _library.call("ak_splash_mask_create", call and call.context, args, made)
             except Error as error:
                 raise error from next((failures.pop() for failures in self._failures if failures), None)

@@ -1,6 +1,5 @@
 """The Mamba-2 scan and step. docs/ssd.md defines every option."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ _FLOATS = {TYPES["f32"]: "float32", TYPES["f16"]: "float16", TYPES["bf16"]: "bfl
 
 
 def _prepare(call: Call, dt_softplus: bool, dt_limit: Any, **arrays: Array) -> SsdArgs:
-    args = SsdArgs(ctypes.sizeof(SsdArgs), stream=call.stream, dt_softplus=flag("dt_softplus", dt_softplus))
+    args = SsdArgs(stream=call.stream, dt_softplus=flag("dt_softplus", dt_softplus))
     call.fill(args, None, **{name: arrays.pop(name) for name in ("x", "B", "C", "z")})
     call.fill(args, "float32", **arrays)
     if dt_limit is not None:
@@ -124,7 +123,7 @@ def ssd_step(
     call = Call("x", x, threads, checked)
     args = _prepare(call, dt_softplus, dt_limit, x=x, dt=dt, A=A, B=B, C=C, D=D, z=z, dt_bias=dt_bias)
     call.fill(args, "int32", state_indices=state_indices, final_state_indices=final_state_indices)
-    result = call.new(tuple(args.x.shape[: args.x.rank])) if out is None else out
+    result = call.new(args.x.extents) if out is None else out
     call.fill(args, None, output=True, states=states, out=result)
     _library.call("ak_ssd_step", call.context, args)
     return call.result(result) if out is None else out

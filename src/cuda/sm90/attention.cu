@@ -31,7 +31,7 @@ template <typename S> Kernel kernel_of(const char *name) {
 const Kernel kKernels[] = {KERNELS(f16), KERNELS(bf16)};
 
 bool suits_tma(const ak_rows &rows, int size, int32_t type) {
-    return rows.type == type && is_aligned(rows, size) && (rows.batch | rows.token | rows.head) >> 40 == 0;
+    return is_direct(rows, size, type) && (rows.batch | rows.token | rows.head) >> 40 == 0;
 }
 
 const Kernel *choose(const ak_attention &p) {

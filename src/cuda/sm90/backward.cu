@@ -1,5 +1,6 @@
 // The shared backward kernel over wgmma. Two blocks share a multiprocessor, so one's products run under the other's
 // exponentials.
+#include "cuda/barrier.cuh"
 #include "cuda/sm90/attention.cuh"
 
 #include "cuda/sm90/wgmma.cuh"
@@ -22,7 +23,7 @@ template <typename Type> struct GroupProducts {
 
     // Products read shared memory by another path than copies write it.
     static DEVICE void share_rows() {
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        fence_shared();
         __syncthreads();
     }
 

@@ -1,34 +1,9 @@
 // How the warps of a block hand work to each other.
 #pragma once
 
-#include "cuda/instructions.cuh"
+#include "cuda/barrier.cuh"
 
 namespace ak::sm90 {
-
-// An mbarrier. Its phase ends when all expected threads and bytes have arrived.
-struct Barrier {
-    uint64_t state;
-
-    DEVICE void init(int arrivals) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-    }
-
-    DEVICE void arrive() {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    DEVICE void arrive_expecting(int bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                     : "memory");
-    }
-
-    DEVICE void await(uint32_t parity) {
-        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
-                     "@!done bra again; }" ::"r"(shared_address(this)),
-                     "r"(parity)
-                     : "memory");
-    }
-};
 
 // The barriers of a queue with one writing warp and several reading ones. Item n lies in slot n % kSlots, and each
 // warp counts items for itself. Whole warps make these calls.
@@ -60,7 +35,7 @@ template <int kSlots> struct Queue {
 
 // Makes initialised barriers visible to the copy engine and the other threads.
 DEVICE void share_barriers() {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    fence_barriers();
     __syncthreads();
 }
 

@@ -29,7 +29,6 @@ template <bool> void stream_async(void *to, const void *from, int count, bool wa
 }
 inline void copy_async(void *to, const void *from, bool real) { emulator::start_copy(to, from, 16 * real); }
 inline char *pinned_shared() { return block_memory; }
-inline void prefetch(const void *) {}
 inline void close_copy_batch() { emulator::close_batch(); }
 inline void await_copy_batches(int later) { emulator::await_batches(later); }
 inline void await_copies() { emulator::await_batches(-1); }
