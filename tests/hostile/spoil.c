@@ -150,7 +150,7 @@ static void give_memory(trial *t, const victim *v) {
     double most_span = getenv("EMULATED_GPU") ? DENSE_SPAN : t->unchecked ? 0x1p33 : 0x1p38;
     bool empty = values == 0 || span >= 0x1p57;
     bool fits = nonzero <= MOST_VALUES && span <= most_span &&
-                span_of(x, far) <= DENSE_SPAN / 16 + DENSE_SPAN * (span <= DENSE_SPAN);
+                span_of(x, far) <= DENSE_SPAN / 16.0 + DENSE_SPAN * (span <= DENSE_SPAN);
     t->too_large |= !empty && !fits;
     if (empty || !fits) {
         x->data = arena_bytes(&t->arena, 0);
