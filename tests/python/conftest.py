@@ -1,12 +1,11 @@
 import os
-from pathlib import Path
+import sys
 
 import pytest
 import torch
 
-import attnkit
-
-os.environ["PYTHONPATH"] = str(Path(attnkit.__file__).parents[1])  # for the programs that tests start
+# The programs that tests start must find what this one finds.
+os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
