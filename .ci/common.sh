@@ -53,7 +53,7 @@ build_release() {
 configure_sanitizer() {
     local unoptimised_isas=""
     if ! grep -qw avx512f /proc/cpuinfo; then
-        unoptimised_isas="avx512;amx" # emulated AMX needs AVX-512 too
+        unoptimised_isas="avx512;avx512_bf16;amx" # emulated AMX needs AVX-512 too
     fi
     cmake --preset "$1" -DATTNKIT_WERROR=ON -DATTNKIT_TOOLS=OFF -DATTNKIT_UNOPTIMISED_ISAS="$unoptimised_isas"
 }

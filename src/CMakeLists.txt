@@ -1,8 +1,8 @@
 # Sources are found by their folders, so that a new operator edits no list.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.c cpu/*.c dispatch/*.c mask/*.c platform/*.c ring/*.c)
 file(GLOB vector_sources CONFIGURE_DEPENDS cpu/*/kernels/*.c)
-file(GLOB amx_sources CONFIGURE_DEPENDS cpu/*/amx/*.c)
-list(REMOVE_ITEM sources ${vector_sources} ${amx_sources} ${CMAKE_CURRENT_SOURCE_DIR}/cpu/simd/rows.c)
+file(GLOB isa_sources CONFIGURE_DEPENDS cpu/*/*/*.c cpu/simd/rows.c) # these are compiled for their ISAs, below
+list(REMOVE_ITEM sources ${isa_sources})
 list(FILTER sources EXCLUDE REGEX "/(module_shared|module_static|mpi|nccl)\\.c$")
 
 # A module is refused unless it was built from the same src/core/ as the library, which this hash stands for.
@@ -23,7 +23,10 @@ else()
   target_sources(attnkit PRIVATE platform/module_static.c)
 endif()
 attnkit_add_isa_sources(attnkit "${ATTNKIT_VECTOR_ISAS}" cpu/simd/rows.c ${vector_sources})
-attnkit_add_isa_sources(attnkit "${ATTNKIT_MATRIX_ISAS}" cpu/simd/rows.c ${amx_sources})
+foreach(isa IN LISTS ATTNKIT_SPECIAL_ISAS)
+  file(GLOB own_sources CONFIGURE_DEPENDS cpu/*/${isa}/*.c)
+  attnkit_add_isa_sources(attnkit ${isa} cpu/simd/rows.c ${own_sources})
+endforeach()
 if(ATTNKIT_EMULATOR)
   set_source_files_properties(platform/cpu_features.c PROPERTIES COMPILE_DEFINITIONS AK_EMULATES_AMX)
 endif()

@@ -43,6 +43,7 @@ uint32_t ak_detect_cpu_features(void) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))
         features |= AK_CPU_AVX512;
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) features |= AK_CPU_AVX512_BF16;
     if (has_amx()) features |= AK_CPU_AMX;
     return features;
 }

@@ -10,7 +10,8 @@ enum {
     AK_CPU_AVX512 = 1 << 2, // F, BW, DQ and VL
     AK_CPU_AMX = 1 << 3,    // AMX-BF16 and AVX512-BF16. Using it also takes ak_request_amx()
     AK_CPU_NEON = 1 << 4,
-    AK_CPU_LIBXSMM = 1 << 5, // never detected: a context sets it if its f32 GEMMs are libxsmm's
+    AK_CPU_LIBXSMM = 1 << 5,     // never detected: a context sets it if its f32 GEMMs are libxsmm's
+    AK_CPU_AVX512_BF16 = 1 << 6, // with AVX512-VNNI
 };
 
 uint32_t ak_detect_cpu_features(void);

@@ -20,16 +20,17 @@ static const isa *find_isa(const char *name) {
 }
 
 ak_status ak_choose_isa(ak_device *device, const char **isa_name, ak_error *error) {
-    uint32_t allowed = ak_detect_cpu_features();
     const char *cap_name = getenv("ATTNKIT_CPU_ISA");
-    if (cap_name && *cap_name) {
-        const isa *cap = find_isa(cap_name);
-        if (!cap) return AK_FAIL(error, AK_INVALID, "ATTNKIT_CPU_ISA is \"%.64s\"; expected " AK_ISA_CHOICES, cap_name);
-        allowed &= cap->features;
+    const isa *cap = cap_name && *cap_name ? find_isa(cap_name) : isas;
+    if (!cap) return AK_FAIL(error, AK_INVALID, "ATTNKIT_CPU_ISA is \"%.64s\"; expected " AK_ISA_CHOICES, cap_name);
+
+    uint32_t detected = ak_detect_cpu_features();
+    device->features = 0;
+    // From the slowest, which needs nothing, up to the cap.
+    for (ptrdiff_t n = (ptrdiff_t)AK_COUNT(isas) - 1; n >= cap - isas; n--) {
+        if (isas[n].features & ~detected) continue;
+        device->features |= isas[n].features;
+        *isa_name = isas[n].name;
     }
-    const isa *chosen = isas;
-    while (chosen->features & ~allowed) chosen++; // the last needs nothing
-    device->features = chosen->features;
-    *isa_name = chosen->name;
     return AK_OK;
 }

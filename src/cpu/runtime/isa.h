@@ -5,30 +5,34 @@
 #include "platform/cpu_features.h"
 
 // Each entry is X(name, the features that it needs, arg), the fastest first. cmake/isa.cmake compiles the same ISAs.
-// Vector ISAs have every kernel, and matrix ISAs have a few for bf16.
+// Vector ISAs have every kernel. Dot-product ISAs have a few for bf16 and int8, and matrix ISAs a few for bf16.
 // clang-format off
 #ifdef __x86_64__
-#define AK_MATRIX_ISAS(X, arg)                                    \
-    X(amx,      AK_CPU_AVX2 | AK_CPU_AVX512 | AK_CPU_AMX, arg)
-#define AK_VECTOR_ISAS(X, arg)                                    \
-    X(avx512,   AK_CPU_AVX2 | AK_CPU_AVX512,              arg)    \
-    X(avx2,     AK_CPU_AVX2,                              arg)    \
-    X(portable, 0,                                        arg)
-#define AK_ISA_CHOICES "portable, avx2, avx512 or amx"
+#define AK_MATRIX_ISAS(X, arg)                                               \
+    X(amx,         AK_CPU_AVX2 | AK_CPU_AVX512 | AK_CPU_AMX,         arg)
+#define AK_DOT_ISAS(X, arg)                                                  \
+    X(avx512_bf16, AK_CPU_AVX2 | AK_CPU_AVX512 | AK_CPU_AVX512_BF16, arg)
+#define AK_VECTOR_ISAS(X, arg)                                               \
+    X(avx512,      AK_CPU_AVX2 | AK_CPU_AVX512,                      arg)    \
+    X(avx2,        AK_CPU_AVX2,                                      arg)    \
+    X(portable,    0,                                                arg)
+#define AK_ISA_CHOICES "portable, avx2, avx512, avx512_bf16 or amx"
 #elif defined(__aarch64__)
 #define AK_MATRIX_ISAS(X, arg)
-#define AK_VECTOR_ISAS(X, arg)                                    \
-    X(neon,     AK_CPU_NEON,                              arg)    \
-    X(portable, 0,                                        arg)
+#define AK_DOT_ISAS(X, arg)
+#define AK_VECTOR_ISAS(X, arg)                                               \
+    X(neon,        AK_CPU_NEON,                                      arg)    \
+    X(portable,    0,                                                arg)
 #define AK_ISA_CHOICES "portable or neon"
 #else
 #define AK_MATRIX_ISAS(X, arg)
-#define AK_VECTOR_ISAS(X, arg)                                    \
-    X(portable, 0,                                        arg)
+#define AK_DOT_ISAS(X, arg)
+#define AK_VECTOR_ISAS(X, arg)                                               \
+    X(portable,    0,                                                arg)
 #define AK_ISA_CHOICES "portable"
 #endif
 // clang-format on
-#define AK_ALL_ISAS(X, arg) AK_MATRIX_ISAS(X, arg) AK_VECTOR_ISAS(X, arg)
+#define AK_ALL_ISAS(X, arg) AK_MATRIX_ISAS(X, arg) AK_DOT_ISAS(X, arg) AK_VECTOR_ISAS(X, arg)
 
 // An operator declares and lists the families that AK_DEFINE_KERNEL has defined, one for each ISA:
 //   AK_VECTOR_ISAS(AK_DECLARE_FAMILY, ak_merge)
@@ -36,7 +40,7 @@
 #define AK_DECLARE_FAMILY(isa, features, family) extern const ak_kernel_family family##_##isa;
 #define AK_LIST_FAMILY(isa, features, family) &family##_##isa,
 
-// Sets the device's features to those of the fastest ISA that the CPU has, up to the cap in ATTNKIT_CPU_ISA.
+// Gives the device the features of every ISA that the CPU has, up to the cap in ATTNKIT_CPU_ISA, and names the fastest.
 ak_status ak_choose_isa(ak_device *device, const char **isa_name, ak_error *error);
 
 // The kernel that serves a problem on this device: the forced one if it can, or else the first that can. It is never

@@ -101,8 +101,10 @@ ak_status ak_launch_scan(const ak_kernel *kernel, const ak_call *call, const voi
     return AK_OK;
 }
 
-AK_ALL_ISAS(AK_DECLARE_FAMILY, ak_scan)
-static const ak_kernel_family *const kernels[] = {AK_ALL_ISAS(AK_LIST_FAMILY, ak_scan) NULL};
+AK_MATRIX_ISAS(AK_DECLARE_FAMILY, ak_scan)
+AK_VECTOR_ISAS(AK_DECLARE_FAMILY, ak_scan)
+static const ak_kernel_family *const kernels[] = {AK_MATRIX_ISAS(AK_LIST_FAMILY, ak_scan)
+                                                      AK_VECTOR_ISAS(AK_LIST_FAMILY, ak_scan) NULL};
 
 // The need itself never falls as the shapes grow, and the choice of kernel does not depend on them.
 static int64_t workspace_bound(const ak_device *device, const void *problem) {
