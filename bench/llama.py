@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch.profiler import ProfilerActivity, profile
@@ -18,12 +19,13 @@ import attnkit.transformers
 
 OURS = attnkit.transformers.NAME
 PEER = "sdpa"
+WARM_UP_ROUNDS = 2  # so that each side has met every length, for which cuDNN builds a plan
 MEMORY_TOKENS = 16_384
 MEMORY_LIMIT_MIB = 100
 # The root mean square of the logits' difference, over that of the logits. Unrelated logits give 1.4.
 TOLERANCE = {torch.bfloat16: 0.1, torch.float32: 1e-4}
 
-LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 TINY = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -81,33 +83,57 @@ def logit_error(model: Any, inputs: dict[str, torch.Tensor]) -> float:
     return float((logits[OURS] - logits[PEER]).norm() / logits[PEER].norm())
 
 
-def seconds(run: Callable[[], Any], device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    run()
-    synchronize()
-    return time.perf_counter() - start
+class Turns(transformers.LogitsProcessor):
+    """Times the steps of a model, which attnkit and its peer take in turns. `generate` calls it after each step."""
+
+    def __init__(self, model: Any, first: str) -> None:
+        self.model = model
+        self.next = first
+        self.start: float | None = None
+        self.seconds: dict[str, list[float]] = {OURS: [], PEER: []}
+
+    def take_turn(self) -> None:
+        config = self.model.config
+        torch.get_device_module(self.model.device).synchronize()
+        if self.start is not None:
+            self.seconds[config._attn_implementation].append(time.perf_counter() - self.start)
+        config._attn_implementation = self.next
+        self.next = PEER if self.next == OURS else OURS
+        self.start = time.perf_counter()
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        self.take_turn()
+        return scores
+
+
+def run_round(model: Any, case: Case, inputs: dict[str, torch.Tensor], turns: Turns, new_tokens: int) -> None:
+    """A prefill on each side; or one generation, whose decode steps are timed."""
+    if case.phase == "generate":
+        model.generate(**inputs, max_new_tokens=1 + new_tokens, do_sample=False, logits_processor=[turns])
+        return
+    turns.take_turn()
+    for _ in (OURS, PEER):
+        model(**inputs, logits_to_keep=1)
+        turns.take_turn()
 
 
 def measure_speed(model: Any, case: Case, args: argparse.Namespace) -> dict[str, Any]:
     tokens = case.prompt_tokens // 64 if args.tiny else case.prompt_tokens
     inputs = prompts(model, case.batch, tokens, tokens // 2 if case.padded else 0)
-    if case.phase == "prefill":
-        run = functools.partial(model, **inputs, logits_to_keep=1)
-    else:
-        run = functools.partial(model.generate, **inputs, max_new_tokens=args.new_tokens, do_sample=False)
-
-    times: dict[str, list[float]] = {OURS: [], PEER: []}
-    for n in range(1 + args.rounds):  # the first round warms up
-        for name in (OURS, PEER) if n % 2 else (PEER, OURS):
-            model.set_attn_implementation(name)
-            times[name].append(seconds(run, model.device))
     row = vars(case) | {"prompt_tokens": tokens, "logit_error": logit_error(model, inputs)}
-    row["ms"] = {name: 1e3 * statistics.median(values[1:]) for name, values in times.items()}
-    # Neighbouring runs share the state of the machine, so the ratio is taken within each round.
-    row["speedup"] = statistics.median(peer / ours for peer, ours in zip(times[PEER][1:], times[OURS][1:], strict=True))
-    return row
+
+    ours: list[float] = []
+    peers: list[float] = []
+    for n in range(WARM_UP_ROUNDS + args.rounds):
+        turns = Turns(model, first=OURS if n % 2 else PEER)
+        run_round(model, case, inputs, turns, args.new_tokens)
+        if n >= WARM_UP_ROUNDS:
+            ours += turns.seconds[OURS]
+            peers += turns.seconds[PEER]
+    row["ms"] = {OURS: 1e3 * statistics.median(ours), PEER: 1e3 * statistics.median(peers)}
+    # Neighbouring steps share the state of the machine, so the ratio is taken within each pair.
+    lower, median, upper = np.percentile(np.divide(peers, ours), [25, 50, 75]).tolist()
+    return row | {"speedup": median, "speedup_quartiles": [lower, upper], "pairs": len(ours)}
 
 
 def peak_mib(run: Callable[[], Any], device: str) -> float:
@@ -140,27 +166,30 @@ def measure_memory(device: str) -> list[dict[str, Any]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--tiny", action="store_true", help="a tiny model and short prompts, to try the script")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--new-tokens", type=int, default=24)
+    parser.add_argument("--tiny", action="store_true", help="narrow layers and short prompts: the host's time alone")
+    parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--new-tokens", type=int, default=24, help="decode steps in a round, half on each side")
     parser.add_argument("--json", type=Path, help="also save the results in this file")
     args = parser.parse_args()
-    if args.rounds < 1 or args.new_tokens < 1:
-        parser.error("--rounds and --new-tokens must be at least 1")
+    if args.rounds < 1 or args.new_tokens < 2 or args.new_tokens % 2:
+        parser.error("--rounds must be at least 1, and --new-tokens even and at least 2")
 
     tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0, "max_position_embeddings": MEMORY_TOKENS}
-    config = transformers.LlamaConfig(**(TINY if args.tiny else LLAMA_1B), **tokens, tie_word_embeddings=True)
+    sizes = (TINY if args.tiny else LLAMA_1B) | {"num_hidden_layers": args.layers}
+    config = transformers.LlamaConfig(**sizes, **tokens, tie_word_embeddings=True)
     model = random_model(config, args.device)
     device_name = "CPU" if args.device == "cpu" else torch.cuda.get_device_name()
     print(f"{device_name}, PyTorch {torch.__version__}, Transformers {transformers.__version__}, {model.dtype}")
-    print(f"{'':32}{OURS + ', ms':>12}{PEER + ', ms':>12}{'speedup':>9}{'logit error':>13}")
+    print(f"{'':32}{OURS + ', ms':>12}{PEER + ', ms':>12}{'speedup':>9}{'quartiles':>16}{'logit error':>13}")
     speed = []
     for case in CASES:
         row = measure_speed(model, case, args)
         speed.append(row)
         label = f"{case.phase} {case.batch} x {row['prompt_tokens']}{', padded' if case.padded else ''}"
-        times = f"{row['ms'][OURS]:12.1f}{row['ms'][PEER]:12.1f}"
-        print(f"{label:32}{times}{row['speedup']:9.3f}{row['logit_error']:13.1e}", flush=True)
+        times = f"{row['ms'][OURS]:12.2f}{row['ms'][PEER]:12.2f}"
+        quartiles = "{:.3f} to {:.3f}".format(*row["speedup_quartiles"])
+        print(f"{label:32}{times}{row['speedup']:9.3f}{quartiles:>16}{row['logit_error']:13.1e}", flush=True)
     memory = measure_memory(args.device)
     for row in memory:
         print(f"2 x {MEMORY_TOKENS} tokens, {row['case']}: {row['added_mib']:.0f} MiB")

@@ -12,7 +12,7 @@ from packaging.version import Version
 from transformers import masking_utils
 
 import llama
-from attnkit.transformers import _layer
+from attnkit.transformers import _layer, _mask
 
 SAMPLE = [
     *(f"causal/{name}" for name in ["llama", "gpt2", "gemma2", "gemma4_text", "gpt_oss", "llama4_text", "doge"]),
@@ -129,6 +129,21 @@ def test_generation_builds_no_mask(device, calls, family, cache, padding):
     torch.testing.assert_close(ours.generate(**options).logits, eager.generate(**options).logits, **CLOSE)
     assert len(calls) == 4 * ours.config.num_hidden_layers
     assert not any("mask" in options or "bias" in options for options in calls)
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_each_layer_of_generation_makes_a_plain_call(device, monkeypatch, padding):
+    _, ours = eager_and_ours("causal/llama", device)
+    monkeypatch.setattr(_layer, "flash_attention", lambda *_, **options: pytest.fail(f"not plain: {list(options)}"))
+    tokens = ours.generate(**batch(device, padding), max_new_tokens=3, eos_token_id=None)
+    assert tokens.shape[1] == 23
+
+
+def test_a_mask_outside_inference_mode_can_be_saved_for_backward():
+    _mask._shared_nan.cache_clear()
+    with torch.inference_mode():
+        _mask.create_mask(batch_size=1, q_length=2, kv_length=2)
+    assert not _mask.create_mask(batch_size=1, q_length=2, kv_length=2).is_inference()
 
 
 @pytest.mark.parametrize("by", ["positions", "cu_seq_lens", "both"])
@@ -304,7 +319,14 @@ def test_continuous_batching_gives_eagers_tokens(device, calls, family):
 
 
 def test_the_llama_benchmark_runs_and_finds_no_square_mask(tmp_path, monkeypatch):
-    arguments = ["--tiny", "--device=cpu", "--rounds=1", "--new-tokens=2", f"--json={tmp_path / 'out.json'}"]
+    arguments = [
+        "--tiny",
+        "--layers=1",
+        "--device=cpu",
+        "--rounds=1",
+        "--new-tokens=2",
+        f"--json={tmp_path / 'out.json'}",
+    ]
     monkeypatch.setattr("sys.argv", ["llama.py", *arguments])
     assert llama.main() == 0
     record = json.loads((tmp_path / "out.json").read_text())

@@ -1,5 +1,6 @@
 """The mask that models are handed: options to the attention function, and eager's additive tensor to anything else."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map
 from transformers import masking_utils
 
-from ._mask_options import Options, Request, describe
+from ._mask_options import Options, Request, describe, is_traced
 from ._padding import LeftPadding
 
 _Tensor: Any = torch.Tensor
@@ -22,6 +23,9 @@ _METADATA = frozenset(
     [getattr(_Tensor, name).__get__ for name in _PROPERTIES if name not in _ELEMENT_PROPERTIES]
     + [getattr(_Tensor, name) for name in _METADATA_METHODS.split()]
 )
+
+_DEFAULTS: Request = {"q_offset": 0, "kv_offset": 0, "dtype": torch.float32, "device": "cpu"}
+_DEFAULTS |= {"mask_function": masking_utils.causal_mask_function}
 
 
 class _Elements:
@@ -68,11 +72,23 @@ def as_tensor(value: Any) -> Any:
     return value.elements.get()[:, :, value.first_row : value.first_row + value.extents[1]]
 
 
+def _new_nan(dtype: torch.dtype, device: Any) -> torch.Tensor:
+    return torch.full((), torch.nan, dtype=dtype, device=device)
+
+
+@functools.cache
+def _shared_nan(dtype: torch.dtype, device: Any) -> torch.Tensor:
+    """It spares each decode step a kernel launch."""
+    with torch.inference_mode(False):  # a checkpoint may save a later mask for its backward pass
+        return _new_nan(dtype, device)
+
+
 def _new_mask(elements: _Elements, first_row: int, rows: int) -> LazyMask:
     request = elements.request
     if rows != request["q_length"]:
         request = request | {"q_length": rows, "q_offset": request["q_offset"] + first_row}
-    storage = torch.full((), torch.nan, dtype=request["dtype"], device=request["device"])
+    nan = _new_nan if is_traced() else _shared_nan
+    storage = nan(request["dtype"], request["device"])
     mask: LazyMask = storage.expand(request["batch_size"], 1, rows, request["kv_length"]).as_subclass(LazyMask)
     mask.options, mask.left_padding = describe(request)
     mask.extents = (request["batch_size"], rows, request["kv_length"])
@@ -111,8 +127,7 @@ def create_mask(**request: Any) -> torch.Tensor:
     """Transformers' mask interface. It never returns None, which would leave causality to the layer's own flag."""
     if "q_length" not in request:  # early versions of Transformers 5 give the queries' positions instead
         return masking_utils.eager_mask(**request)  # type: ignore[no-any-return]
-    defaults: Request = {"q_offset": 0, "kv_offset": 0, "dtype": torch.float32, "device": "cpu"}
-    request = defaults | {"mask_function": masking_utils.causal_mask_function} | request
+    request = _DEFAULTS | request
     if isinstance(request["q_offset"], torch.Tensor):
         request["q_offset"] = request["q_offset"].clone()  # a static cache advances it in place
     if not request["dtype"].is_floating_point:

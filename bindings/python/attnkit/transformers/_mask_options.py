@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
+from ..torch._route import is_intercepted
 from ._padding import LeftPadding, padding_options
 from ._rules import Rules, read_rules
 
@@ -14,14 +14,21 @@ Request = dict[str, Any]
 Options = dict[str, Any]
 
 
-def _may_read_device(request: Request) -> bool:
-    """Whether to wait for the device, as "sdpa" does to find out if it can leave its mask out."""
+def is_traced() -> bool:
+    """Whether tensors may be stand-ins. Transformers' `is_tracing` would take longer than the rest of a mask."""
+    return torch.compiler.is_compiling() or is_intercepted()
+
+
+def _may_read(tensor: torch.Tensor, request: Request) -> bool:
+    """Whether to wait for the tensor's values, as "sdpa" does to find out if it can leave its mask out."""
     if not (request.get("allow_is_causal_skip", True) or request.get("allow_is_bidirectional_skip")):
         return False
     local_size = request.get("local_size")
     if request["q_length"] == 1 and local_size is not None and request["kv_length"] >= local_size:
         return False
-    return not is_tracing(request.get("attention_mask"))
+    if is_traced() or type(tensor) is not torch.Tensor:
+        return False
+    return tensor.is_cpu or (tensor.is_cuda and not torch.cuda.is_current_stream_capturing())
 
 
 def _token_numbers(request: Request, side: str) -> torch.Tensor:
@@ -48,23 +55,34 @@ def _explicit_positions(rules: Rules, request: Request) -> Options:
     return options
 
 
-def _position_options(rules: Rules, request: Request, may_read_device: bool) -> Options:
+def _position_options(rules: Rules, request: Request) -> Options:
     """Lines the queries up with the keys."""
     if not rules.uses_positions():
         return {}
     if rules.chunk is not None or rules.positions is not None:
         return _explicit_positions(rules, request)
     offset = request["q_offset"] - request["kv_offset"]
-    if may_read_device and isinstance(offset, torch.Tensor) and not is_tracing(offset):
+    if isinstance(offset, torch.Tensor) and _may_read(offset, request):
         offset = int(offset)
     # Decode from a static cache is compiled, and a number that changed in each step would compile it again.
     is_static_decode = rules.causal and request["q_length"] == 1 and not request.get("allow_is_causal_skip", True)
     if not isinstance(offset, torch.Tensor) and not is_static_decode:
-        return {"align": "start", "q_offset": offset}
+        ends_line_up = offset == request["kv_length"] - request["q_length"]
+        return {} if ends_line_up else {"align": "start", "q_offset": offset}
     if not rules.causal:
         return _explicit_positions(rules, request)
     kv_lengths = torch.full((request["batch_size"],), request["q_length"], dtype=torch.int32, device=request["device"])
     return {"kv_lengths": (kv_lengths + offset).int()}
+
+
+def _valid_keys(request: Request) -> torch.Tensor:
+    """The entries of the padding mask [B, tokens] for the keys."""
+    valid: torch.Tensor = request["attention_mask"]
+    first_key = request["kv_offset"]
+    if first_key != 0 or valid.shape[1] != request["kv_length"]:
+        valid = masking_utils.prepare_padding_mask(valid, request["kv_length"], first_key)
+        valid = valid[:, first_key : first_key + request["kv_length"]]
+    return valid if valid.dtype == torch.bool else valid.bool()
 
 
 def describe(request: Request) -> tuple[Options, LeftPadding | None]:
@@ -76,8 +94,7 @@ def describe(request: Request) -> tuple[Options, LeftPadding | None]:
         never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return {"mask": masking_utils.sdpa_mask(**(request | never_skip))}, None
 
-    may_read_device = _may_read_device(request)
-    options = _position_options(rules, request, may_read_device)
+    options = _position_options(rules, request)
     if rules.causal:
         options["causal"] = True
     if rules.window is not None:
@@ -93,9 +110,7 @@ def describe(request: Request) -> tuple[Options, LeftPadding | None]:
 
     if request.get("attention_mask") is None:
         return options, None
-    first_key = request["kv_offset"]
-    valid = masking_utils.prepare_padding_mask(request["attention_mask"], request["kv_length"], first_key)
-    valid = valid[:, first_key : first_key + request["kv_length"]].bool()
-    if not may_read_device or "kv_lengths" in options:
+    valid = _valid_keys(request)
+    if "kv_lengths" in options or not _may_read(valid, request):
         return options | {"kv_valid": valid}, None
     return padding_options(options, valid, request["q_length"])

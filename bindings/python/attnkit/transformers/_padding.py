@@ -6,24 +6,25 @@ import numpy as np
 import torch
 
 # Options that mean the same for a sequence wherever it starts.
-SHIFT_INVARIANT = frozenset(["causal", "window", "align", "q_offset"])
+SHIFT_INVARIANT = frozenset(["causal", "window"])
 
 
 class LeftPadding:
     """Views left-padded K and V as a packed batch with gaps, in which each sequence starts after its padding."""
 
-    def __init__(self, lengths: Any, options: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, lengths: list[int], options: dict[str, Any], device: torch.device) -> None:
         self._device_type = device.type
-        self._lengths = lengths  # [B], on the host
-        self._options = {name: options[name] for name in ("causal", "window") if name in options}
+        self._lengths = lengths
+        self._options = options
         self._options_by_spacing: dict[int, dict[str, Any]] = {}
 
     def _packed_options(self, spacing: int, kv_length: int, tokens: int, device: torch.device) -> dict[str, Any]:
         batch = len(self._lengths)
-        starts = np.arange(batch) * spacing + kv_length - self._lengths
-        both = torch.from_numpy(np.concatenate([self._lengths, starts, [tokens]], dtype=np.int32)).to(device)
+        starts = [n * spacing + kv_length - length for n, length in enumerate(self._lengths)]
+        both = torch.from_numpy(np.array([*self._lengths, *starts, tokens], dtype=np.int32))
+        lengths, cu_seqlens = both.to(device, non_blocking=True).split_with_sizes([batch, batch + 1])
         bound = spacing + kv_length  # it covers a sequence and the gap that follows it
-        return self._options | {"kv_lengths": both[:batch], "cu_seqlens_k": both[batch:], "max_kv_length": bound}
+        return self._options | {"kv_lengths": lengths, "cu_seqlens_k": cu_seqlens, "max_kv_length": bound}
 
     def pack(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]] | None:
         """Views [T, Hkv, D] of key and value [B, Hkv, Sk, D], and their options; or None if the strides allow none."""
@@ -56,10 +57,11 @@ def padding_options(
         return options, None
     earlier = on_host[:, :-1]
     later = on_host[:, 1:]
-    if (earlier >= later).all():  # on the right
-        return options | {"kv_lengths": valid.sum(1, dtype=torch.int32)}, None
-    end_offset = valid.shape[1] - q_length
-    ends_line_up = options.get("q_offset", end_offset) == end_offset
-    is_left = ends_line_up and SHIFT_INVARIANT.issuperset(options) and (earlier <= later).all()
-    left_padding = LeftPadding(on_host.sum(1), options, valid.device) if is_left else None
-    return options | {"kv_valid": valid}, left_padding
+    if SHIFT_INVARIANT.issuperset(options) and (earlier <= later).all():  # on the left
+        return options | {"kv_valid": valid}, LeftPadding(on_host.sum(1).tolist(), options, valid.device)
+    if not (earlier >= later).all():
+        return options | {"kv_valid": valid}, None
+    if not SHIFT_INVARIANT.isdisjoint(options) and "q_positions" not in options:
+        # By default the queries would move to each sequence's last valid key.
+        options = {"align": "start", "q_offset": valid.shape[1] - q_length} | options
+    return options | {"kv_lengths": valid.sum(1, dtype=torch.int32)}, None
