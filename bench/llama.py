@@ -83,8 +83,8 @@ def logit_error(model: Any, inputs: dict[str, torch.Tensor]) -> float:
     return float((logits[OURS] - logits[PEER]).norm() / logits[PEER].norm())
 
 
-class Turns(transformers.LogitsProcessor):
-    """Times the steps of a model, which attnkit and its peer take in turns. `generate` calls it after each step."""
+class Turns:
+    """Times the steps of a model, which attnkit and its peer take in turns. To `generate` it is a logits processor."""
 
     def __init__(self, model: Any, first: str) -> None:
         self.model = model
