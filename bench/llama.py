@@ -3,6 +3,8 @@
 import argparse
 import functools
 import json
+import math
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -10,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch.profiler import ProfilerActivity, profile
@@ -19,7 +20,7 @@ import attnkit.transformers
 
 OURS = attnkit.transformers.NAME
 PEER = "sdpa"
-WARM_UP_ROUNDS = 2  # so that each side has met every length, for which cuDNN builds a plan
+TIME_SHARES = {"prefill": 1 / 12, "generate": 1 / 4}  # of --seconds, for each case; generation is the noisier
 MEMORY_TOKENS = 16_384
 MEMORY_LIMIT_MIB = 100
 # The root mean square of the logits' difference, over that of the logits. Unrelated logits give 1.4.
@@ -84,11 +85,11 @@ def logit_error(model: Any, inputs: dict[str, torch.Tensor]) -> float:
 
 
 class Turns:
-    """Times the steps of a model, which attnkit and its peer take in turns. To `generate` it is a logits processor."""
+    """Times the steps of a model, each under the next implementation. To `generate` it is a logits processor."""
 
-    def __init__(self, model: Any, first: str) -> None:
+    def __init__(self, model: Any, order: list[str]) -> None:
         self.model = model
-        self.next = first
+        self.order = iter(order)
         self.start: float | None = None
         self.seconds: dict[str, list[float]] = {OURS: [], PEER: []}
 
@@ -97,8 +98,7 @@ class Turns:
         torch.get_device_module(self.model.device).synchronize()
         if self.start is not None:
             self.seconds[config._attn_implementation].append(time.perf_counter() - self.start)
-        config._attn_implementation = self.next
-        self.next = PEER if self.next == OURS else OURS
+        config._attn_implementation = next(self.order, OURS)
         self.start = time.perf_counter()
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
@@ -106,15 +106,24 @@ class Turns:
         return scores
 
 
-def run_round(model: Any, case: Case, inputs: dict[str, torch.Tensor], turns: Turns, new_tokens: int) -> None:
-    """A prefill on each side; or one generation, whose decode steps are timed."""
+def run_round(model: Any, case: Case, inputs: dict[str, torch.Tensor], order: list[str]) -> dict[str, list[float]]:
+    """Each side's seconds for its steps in `order`, which are prefills, or the decode steps of one generation."""
+    turns = Turns(model, order)
     if case.phase == "generate":
-        model.generate(**inputs, max_new_tokens=1 + new_tokens, do_sample=False, logits_processor=[turns])
-        return
+        model.generate(**inputs, max_new_tokens=1 + len(order), do_sample=False, logits_processor=[turns])
+        return turns.seconds
     turns.take_turn()
-    for _ in (OURS, PEER):
+    for _ in order:
         model(**inputs, logits_to_keep=1)
         turns.take_turn()
+    return turns.seconds
+
+
+def median_interval(values: list[float]) -> tuple[float, float]:
+    """Holds the true median with a chance of 95%: the number of values below that is binomial."""
+    ordered = sorted(values)
+    outside = max(0, math.floor((len(values) - 1.96 * math.sqrt(len(values))) / 2) - 1)
+    return ordered[outside], ordered[-1 - outside]
 
 
 def measure_speed(model: Any, case: Case, args: argparse.Namespace) -> dict[str, Any]:
@@ -122,18 +131,23 @@ def measure_speed(model: Any, case: Case, args: argparse.Namespace) -> dict[str,
     inputs = prompts(model, case.batch, tokens, tokens // 2 if case.padded else 0)
     row = vars(case) | {"prompt_tokens": tokens, "logit_error": logit_error(model, inputs)}
 
+    pairs = args.new_tokens // 2 if case.phase == "generate" else 1
+    for name in (OURS, PEER):  # each side meets every length before it is timed, since cuDNN builds a plan for each
+        run_round(model, case, inputs, [name] * 2 * pairs)
+
     ours: list[float] = []
     peers: list[float] = []
-    for n in range(WARM_UP_ROUNDS + args.rounds):
-        turns = Turns(model, first=OURS if n % 2 else PEER)
-        run_round(model, case, inputs, turns, args.new_tokens)
-        if n >= WARM_UP_ROUNDS:
-            ours += turns.seconds[OURS]
-            peers += turns.seconds[PEER]
+    shuffler = random.Random(0)
+    end = time.perf_counter() + args.seconds * TIME_SHARES[case.phase]
+    while not ours or time.perf_counter() < end:
+        order = [name for _ in range(pairs) for name in shuffler.sample([OURS, PEER], 2)]
+        seconds = run_round(model, case, inputs, order)
+        ours += seconds[OURS]
+        peers += seconds[PEER]
     row["ms"] = {OURS: 1e3 * statistics.median(ours), PEER: 1e3 * statistics.median(peers)}
     # Neighbouring steps share the state of the machine, so the ratio is taken within each pair.
-    lower, median, upper = np.percentile(np.divide(peers, ours), [25, 50, 75]).tolist()
-    return row | {"speedup": median, "speedup_quartiles": [lower, upper], "pairs": len(ours)}
+    ratios = [peer / our for our, peer in zip(ours, peers, strict=True)]
+    return row | {"speedup": statistics.median(ratios), "speedup_interval": median_interval(ratios), "pairs": len(ours)}
 
 
 def peak_mib(run: Callable[[], Any], device: str) -> float:
@@ -168,12 +182,12 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tiny", action="store_true", help="narrow layers and short prompts: the host's time alone")
     parser.add_argument("--layers", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--seconds", type=float, default=30, help="of timed rounds in all; each case has at least one")
     parser.add_argument("--new-tokens", type=int, default=24, help="decode steps in a round, half on each side")
     parser.add_argument("--json", type=Path, help="also save the results in this file")
     args = parser.parse_args()
-    if args.rounds < 1 or args.new_tokens < 2 or args.new_tokens % 2:
-        parser.error("--rounds must be at least 1, and --new-tokens even and at least 2")
+    if args.new_tokens < 2 or args.new_tokens % 2:
+        parser.error("--new-tokens must be even, and at least 2")
 
     tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0, "max_position_embeddings": MEMORY_TOKENS}
     sizes = (TINY if args.tiny else LLAMA_1B) | {"num_hidden_layers": args.layers}
@@ -181,15 +195,15 @@ def main() -> int:
     model = random_model(config, args.device)
     device_name = "CPU" if args.device == "cpu" else torch.cuda.get_device_name()
     print(f"{device_name}, PyTorch {torch.__version__}, Transformers {transformers.__version__}, {model.dtype}")
-    print(f"{'':32}{OURS + ', ms':>12}{PEER + ', ms':>12}{'speedup':>9}{'quartiles':>16}{'logit error':>13}")
+    print(f"{'':32}{OURS + ', ms':>12}{PEER + ', ms':>12}{'speedup':>9}{'95% interval':>16}{'pairs':>7}{'error':>9}")
     speed = []
     for case in CASES:
         row = measure_speed(model, case, args)
         speed.append(row)
         label = f"{case.phase} {case.batch} x {row['prompt_tokens']}{', padded' if case.padded else ''}"
         times = f"{row['ms'][OURS]:12.2f}{row['ms'][PEER]:12.2f}"
-        quartiles = "{:.3f} to {:.3f}".format(*row["speedup_quartiles"])
-        print(f"{label:32}{times}{row['speedup']:9.3f}{quartiles:>16}{row['logit_error']:13.1e}", flush=True)
+        speedup = "{:9.3f}  {:.3f} to {:.3f}".format(row["speedup"], *row["speedup_interval"])
+        print(f"{label:32}{times}{speedup}{row['pairs']:7}{row['logit_error']:9.1e}", flush=True)
     memory = measure_memory(args.device)
     for row in memory:
         print(f"2 x {MEMORY_TOKENS} tokens, {row['case']}: {row['added_mib']:.0f} MiB")

@@ -323,7 +323,7 @@ def test_the_llama_benchmark_runs_and_finds_no_square_mask(tmp_path, monkeypatch
         "--tiny",
         "--layers=1",
         "--device=cpu",
-        "--rounds=1",
+        "--seconds=0",
         "--new-tokens=2",
         f"--json={tmp_path / 'out.json'}",
     ]
