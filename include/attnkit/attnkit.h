@@ -59,6 +59,15 @@ typedef enum ak_type {
     AK_Q4_0 = 6,     // ggml's blocks of 32 values in 18 bytes
     AK_I32 = 7,
     AK_BOOL = 8, // one byte; anything but 0 is true
+
+    // More of ggml's blocks of 32 values, for caches only.
+    AK_Q4_1 = 9,    // 20 bytes
+    AK_Q5_0 = 10,   // 22 bytes
+    AK_Q5_1 = 11,   // 24 bytes
+    AK_IQ4_NL = 12, // 18 bytes
+
+    // Only attention's compute_type: 16-bit operands, and over a k of blocks q may round to 8 bits in blocks of 32.
+    AK_INT8 = 13,
 } ak_type;
 
 // A view of memory on the context's device. A zeroed view is an absent tensor.
@@ -300,10 +309,10 @@ typedef struct ak_attention_args {
     // Sequences. Index tensors are i32.
     ak_tensor cu_seqlens_q; // [B + 1]: q, out and lse are packed as [Tq, Hq, ...]
     ak_tensor cu_seqlens_k; // [B + 1]: k and v are packed as [Tk, Hkv, ...]
-    ak_tensor page_table;   // [B, max_pages]: k and v are [pages, page_size, Hkv, ...]; needs kv_lengths
-    ak_tensor q_lengths;    // [B]: later rows get out 0 and lse -inf
-    ak_tensor kv_lengths;   // [B]: later keys never reach a result
-    int32_t max_q_length;   // optional bounds on packed or paged sequences, which size the launch
+    ak_tensor page_table; // [B, max_pages]: k and v are [pages, page_size, Hkv, ...]; needs kv_lengths. -1 hides a page
+    ak_tensor q_lengths;  // [B]: later rows get out 0 and lse -inf
+    ak_tensor kv_lengths; // [B]: later keys never reach a result
+    int32_t max_q_length; // optional bounds on packed or paged sequences, which size the launch
     int32_t max_kv_length;
 
     // Scores: softcap * tanh(scale * q.k / softcap) + bias_scale * bias - alibi_slopes * |pq - pk|.
@@ -315,7 +324,7 @@ typedef struct ak_attention_args {
     ak_tensor bias_scale;   // [Hq] f32
     ak_tensor alibi_slopes; // [Hq] f32
     ak_tensor sinks;        // [Hq] f32: a logit without a value, neither scaled nor capped
-    ak_tensor k_scale;      // [Hkv] or [1] f32: a key is the stored one times this
+    ak_tensor k_scale;      // [1], [Hkv] or [B, Hkv] f32: a key is the stored one times this
     ak_tensor v_scale;      // likewise for values
 
     // Positions: pq = i + q_offset + (align is END ? kv_length - q_length : 0) and pk = j, unless given.
@@ -352,6 +361,10 @@ typedef struct ak_attention_args {
     const ak_gradient_args *gradients; // makes these the arguments of a backward pass
 
     const ak_team *team; // optional, and not in a ring
+
+    // Lets the batch and head axes of bias and mask be any divisors of B and Hq. Index n reads n % extent, as in ggml.
+    int32_t broadcast_by_remainder;
+    int32_t reserved_2;
 } ak_attention_args;
 
 // Exact attention in linear memory. On a GPU it only enqueues work, so a graph can capture it.
@@ -389,7 +402,7 @@ typedef struct ak_cache_args {
     ak_tensor k_cache; // f32 or any cache type
     ak_tensor v_cache;
     ak_tensor slots;   // [B, S] or [T] i32. A negative one is skipped; one named twice gets unspecified values
-    ak_tensor k_scale; // [Hkv] or [1] f32, optional: a key is divided by it
+    ak_tensor k_scale; // [1], [Hkv] or [B, Hkv] f32, optional: a key is divided by it. B is 1 for a k of rank 3
     ak_tensor v_scale;
     void *stream;
     const ak_team *team;
@@ -447,9 +460,10 @@ typedef struct ak_ssd_args {
     ak_tensor seq_idx;            // [chunks]: where it changes, the state restarts as that sequence's initial one
     ak_tensor last_chunk_indices; // [B]: the chunk after which a sequence's final state is taken
 
-    // States are [slots, H, P, N]. Sequence b has slot b unless indices say otherwise.
-    ak_tensor initial_states;      // of a scan, optional
-    ak_tensor final_states;        // of a scan, optional; it may be the same pool
+    // States are [slots, H, P, N]. Sequence b has slot b unless indices say otherwise. A step works in place in
+    // `states`, or else reads initial_states and writes final_states.
+    ak_tensor initial_states;      // optional in a scan
+    ak_tensor final_states;        // optional in a scan, where it may also be the same pool
     ak_tensor raw_states;          // of a scan, optional: one after each chunk
     ak_tensor states;              // of a step, in place
     ak_tensor state_indices;       // [B]. Negative: a scan starts from zero; a step gives zeros and touches nothing

@@ -73,6 +73,7 @@ AK_INLINE int32_t ak_divide(int32_t n, ak_divisor divisor) {
     return (int32_t)((high + (uint32_t)n) >> divisor.shift);
 }
 
+// The remainder by "none" is n.
 AK_INLINE int32_t ak_remainder(int32_t n, ak_divisor divisor) { return n - ak_divide(n, divisor) * divisor.value; }
 
 AK_INLINE int32_t ak_gcd(int32_t a, int32_t b) {

@@ -93,21 +93,59 @@ AK_INLINE uint8_t ak_to_fp8(float x) {
     return (uint8_t)(code | (bits >> 24 & 0x80));
 }
 
-// A q8_0 block is {f16 scale, int8 codes[32]}, and a value is scale * code.
+// ---- ggml's blocks of 32 values ----
+//
+//   q8_0     f16 scale, int8 codes[32]                              scale * code
+//   q4_0     f16 scale, nibbles[16]                                 scale * (code - 8)
+//   q4_1     f16 scale, f16 minimum, nibbles[16]                    scale * code + minimum
+//   q5_0     f16 scale, fifth_bits[4], nibbles[16]                  scale * (code - 16)
+//   q5_1     f16 scale, f16 minimum, fifth_bits[4], nibbles[16]     scale * code + minimum
+//   iq4_nl   f16 scale, nibbles[16]                                 scale * levels[code]
+//
+// The low nibbles belong to values 0 to 15, and the high ones to values 16 to 31. Bit i of fifth_bits is value i's.
+
+enum { AK_NIBBLE_BYTES = AK_QUANT_BLOCK / 2, AK_FIFTH_BITS_BYTES = AK_QUANT_BLOCK / 8 };
+
+AK_CONSTEXPR bool ak_has_minimum(int32_t type) { return type == AK_Q4_1 || type == AK_Q5_1; }
+AK_CONSTEXPR bool ak_has_fifth_bits(int32_t type) { return type == AK_Q5_0 || type == AK_Q5_1; }
+
+// Where the parts of a block begin. The codes are q8_0's bytes, or the others' nibbles.
+AK_CONSTEXPR int32_t ak_fifth_bits_offset(int32_t type) {
+    return AK_QUANT_SCALE_BYTES * (ak_has_minimum(type) ? 2 : 1);
+}
+AK_CONSTEXPR int32_t ak_codes_offset(int32_t type) {
+    return ak_fifth_bits_offset(type) + (ak_has_fifth_bits(type) ? AK_FIFTH_BITS_BYTES : 0);
+}
+
+// The code that stands for 0 in q4_0 or q5_0.
+AK_CONSTEXPR int32_t ak_zero_code(int32_t type) { return ak_has_fifth_bits(type) ? 16 : 8; }
+
+// What iq4_nl's 16 codes stand for.
+AK_INLINE const int8_t *ak_iq4_nl_levels(void) {
+    static const int8_t levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    return levels;
+}
+
 AK_INLINE float ak_read_q8_0(const char *row, int32_t index) {
     const char *block = row + (ptrdiff_t)((uint32_t)index / AK_QUANT_BLOCK) * ak_block_bytes(AK_Q8_0);
     int8_t code = ((const int8_t *)block)[AK_QUANT_SCALE_BYTES + (index & 31)];
     return ak_from_f16(*(const uint16_t *)block) * (float)code;
 }
 
-// A q4_0 block is {f16 scale, uint8 codes[16]}, and a value is scale * (nibble - 8). The low nibbles hold values 0 to
-// 15, and the high ones values 16 to 31.
-AK_INLINE float ak_read_q4_0(const char *row, int32_t index) {
-    const char *block = row + (ptrdiff_t)((uint32_t)index / AK_QUANT_BLOCK) * ak_block_bytes(AK_Q4_0);
-    int byte = ((const uint8_t *)block)[AK_QUANT_SCALE_BYTES + (index & 15)];
-    int nibble = byte >> (index >> 2 & 4) & 15;
-    return ak_from_f16(*(const uint16_t *)block) * (float)(nibble - 8);
+// For every quantised type but q8_0.
+AK_INLINE float ak_read_nibbles(int32_t type, const char *row, int32_t index) {
+    int32_t block_bytes = ak_codes_offset(type) + AK_NIBBLE_BYTES;
+    const uint8_t *block = (const uint8_t *)row + (ptrdiff_t)((uint32_t)index / AK_QUANT_BLOCK) * block_bytes;
+    int i = index & 31;
+    int code = block[ak_codes_offset(type) + (i & 15)] >> (i >> 2 & 4) & 15;
+    if (ak_has_fifth_bits(type)) code |= (block[ak_fifth_bits_offset(type) + (i >> 3)] >> (i & 7) & 1) << 4;
+
+    float scale = ak_from_f16(*(const uint16_t *)block);
+    if (ak_has_minimum(type)) return scale * (float)code + ak_from_f16(((const uint16_t *)block)[1]);
+    return scale * (float)(type == AK_IQ4_NL ? ak_iq4_nl_levels()[code] : code - ak_zero_code(type));
 }
+
+// ---- Rows ----
 
 // Value `index` of a dense row of f32, f16 or bf16.
 AK_INLINE float ak_read_float(int32_t type, const char *row, int32_t index) {
@@ -124,10 +162,15 @@ AK_INLINE float ak_read(int32_t type, const char *row, int32_t index) {
     case AK_BF16: return ak_read_float(type, row, index);
     case AK_FP8_E4M3: return ak_from_fp8(((const uint8_t *)row)[index]);
     case AK_Q8_0: return ak_read_q8_0(row, index);
-    case AK_Q4_0: return ak_read_q4_0(row, index);
+    case AK_Q4_0:
+    case AK_Q4_1:
+    case AK_Q5_0:
+    case AK_Q5_1:
+    case AK_IQ4_NL: return ak_read_nibbles(type, row, index);
     case AK_NONE:
     case AK_I32:
-    case AK_BOOL: break;
+    case AK_BOOL:
+    case AK_INT8: break;
     }
     return NAN;
 }

@@ -10,6 +10,7 @@ typedef enum ak_type_class {
     AK_CLASS_FP8,       // caches only
     AK_CLASS_QUANTISED, // caches only: ggml's blocks, each an f16 scale followed by integer codes
     AK_CLASS_INDEX,     // indices and masks
+    AK_CLASS_COMPUTE,   // only a compute_type; no tensor has it
 } ak_type_class;
 
 enum { AK_QUANT_BLOCK = 32, AK_QUANT_SCALE_BYTES = 2 };
@@ -26,7 +27,12 @@ enum { AK_QUANT_BLOCK = 32, AK_QUANT_SCALE_BYTES = 2 };
     X(AK_Q8_0,     "q8_0",     AK_CLASS_QUANTISED, AK_QUANT_BLOCK, 34)  \
     X(AK_Q4_0,     "q4_0",     AK_CLASS_QUANTISED, AK_QUANT_BLOCK, 18)  \
     X(AK_I32,      "i32",      AK_CLASS_INDEX,     1,              4)   \
-    X(AK_BOOL,     "bool",     AK_CLASS_INDEX,     1,              1)
+    X(AK_BOOL,     "bool",     AK_CLASS_INDEX,     1,              1)   \
+    X(AK_Q4_1,     "q4_1",     AK_CLASS_QUANTISED, AK_QUANT_BLOCK, 20)  \
+    X(AK_Q5_0,     "q5_0",     AK_CLASS_QUANTISED, AK_QUANT_BLOCK, 22)  \
+    X(AK_Q5_1,     "q5_1",     AK_CLASS_QUANTISED, AK_QUANT_BLOCK, 24)  \
+    X(AK_IQ4_NL,   "iq4_nl",   AK_CLASS_QUANTISED, AK_QUANT_BLOCK, 18)  \
+    X(AK_INT8,     "int8",     AK_CLASS_COMPUTE,   1,              1)
 // clang-format on
 
 // NULL for a number that is no ak_type.

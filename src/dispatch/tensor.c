@@ -57,17 +57,28 @@ ak_status ak_check_size(const char *name, const char *what, int32_t size, int32_
                      max_size);
 }
 
+static bool extent_fits(int axis, int64_t extent, int64_t expected, int flags) {
+    if (expected == AK_ANY || extent == expected) return true;
+    if ((flags & AK_REPEATS) && axis < 2) return extent > 0 && expected % extent == 0;
+    return (flags & AK_BROADCASTS) && extent == 1;
+}
+
+// The end of a message about a shape.
+static const char *other_extents_text(int flags) {
+    if (flags & AK_REPEATS) return ", or 1 on any axis, or a divisor on the first two";
+    return flags & AK_BROADCASTS ? ", or 1 on any axis" : "";
+}
+
 static ak_status check_shape(const char *name, const ak_tensor *tensor, const ak_shape *expected, int flags) {
     AK_REQUIRE(tensor->rank == expected->rank, "%s has rank %d; expected rank %d, shape %s", name, tensor->rank,
                expected->rank, shape_text(expected->rank, expected->extent).chars);
-    bool broadcasts = flags & AK_BROADCASTS;
     for (int axis = 0; axis < tensor->rank; axis++) {
         int64_t extent = tensor->shape[axis];
         AK_REQUIRE(extent >= 0 && extent <= INT32_MAX, "%s.shape[%d] is %" PRId64 "; expected 0 to 2^31 - 1", name,
                    axis, extent);
-        bool fits = expected->extent[axis] == AK_ANY || extent == expected->extent[axis] || (broadcasts && extent == 1);
+        bool fits = extent_fits(axis, extent, expected->extent[axis], flags);
         AK_REQUIRE(fits, "%s has shape %s; expected %s%s", name, shape_text(tensor->rank, tensor->shape).chars,
-                   shape_text(expected->rank, expected->extent).chars, broadcasts ? ", or 1 on any axis" : "");
+                   shape_text(expected->rank, expected->extent).chars, other_extents_text(flags));
     }
     AK_REQUIRE(!ak_is_quantised(tensor->type) || ak_last_extent(tensor) % AK_QUANT_BLOCK == 0,
                "%s has rows of %d values; %s needs a multiple of %d", name, ak_last_extent(tensor),

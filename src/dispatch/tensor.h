@@ -19,6 +19,7 @@ enum {
     AK_BROADCASTS = 1 << 2, // any extent may be 1
     AK_OUTPUT = 1 << 3,
     AK_IN_PLACE = 1 << 4, // it may overlap another tensor that has this flag
+    AK_REPEATS = 1 << 5,  // the first two extents may be any divisors of the expected ones
     AK_INPUT_ROWS = AK_REQUIRED | AK_DENSE_ROWS,
     AK_OUTPUT_ROWS = AK_INPUT_ROWS | AK_OUTPUT,
 };
@@ -48,6 +49,11 @@ ak_status ak_check_size(const char *name, const char *what, int32_t size, int32_
 // That the rows of a checked tensor are as long as attention takes them.
 static inline ak_status ak_check_head_size(const char *name, const ak_tensor *rows) {
     return ak_check_size(name, "head", ak_last_extent(rows), AK_MAX_HEAD_SIZE);
+}
+
+// k_scale and v_scale are given once, for each KV head, or for each sequence and KV head.
+static inline ak_shape ak_kv_scale_shape(const ak_tensor *scale, int32_t batch, int32_t kv_heads) {
+    return scale->rank >= 2 ? AK_SHAPE(batch, kv_heads) : AK_SHAPE(kv_heads);
 }
 
 // ---- Views of checked tensors ----

@@ -108,6 +108,8 @@ ak_attention ak_block_problem(const ak_ring *ring, const ak_kv_shard *keys, ak_b
     p.q_tables = slice_token_tables(&whole->q_tables, block.b, block.q_row);
     p.kv_tables = slice_token_tables(&keys->tables, block.b, block.kv_row);
     p.key_limits = slice_table(whole->key_limits, block.b, block.q_row);
+    p.k_scale = slice_table(whole->k_scale, block.b, 0);
+    p.v_scale = slice_table(whole->v_scale, block.b, 0);
     p.bias = ak_block_scores(whole->bias, block);
     p.mask = ak_block_scores(whole->mask, block);
     return p;

@@ -149,6 +149,10 @@ static void reserved_fields_must_be_zero(void **state) {
     expect_message(ak_flash_attention(context, &a), AK_UNSUPPORTED, "reserved is 1");
 
     a = valid;
+    a.reserved_2 = 6;
+    expect_message(ak_flash_attention(context, &a), AK_UNSUPPORTED, "reserved is 6");
+
+    a = valid;
     a.ring = &(ak_ring_args){.struct_size = sizeof(ak_ring_args), .reserved = 2};
     expect_message(ak_ring_attention(context, &a), AK_UNSUPPORTED, "reserved is 2");
 

@@ -41,6 +41,11 @@ class Type(enum.IntEnum):
     Q4_0 = 6
     I32 = 7
     BOOL = 8
+    Q4_1 = 9
+    Q5_0 = 10
+    Q5_1 = 11
+    IQ4_NL = 12
+    INT8 = 13
 
 
 class Tensor(ctypes.Structure):
@@ -319,6 +324,8 @@ class AttentionArgs(SizedStruct):
         ("seed_offset", Tensor),
         ("gradients", ctypes.POINTER(GradientArgs)),
         ("team", ctypes.POINTER(Team)),
+        ("broadcast_by_remainder", ctypes.c_int32),
+        ("reserved_2", ctypes.c_int32),
     )
 
 

@@ -47,7 +47,8 @@ typedef struct ak_attention {
     int32_t batch, q_heads, kv_heads;
     int32_t group; // GQA: the query heads of one KV head
     int32_t head_size, value_size;
-    int32_t compute_type; // of the GEMMs' operands
+    int32_t compute_type; // of the GEMMs' operands: a float type
+    bool allows_int8;     // k has blocks, and q may be rounded to int8 in blocks of 32 as well
     ak_rows q, k, v, out, lse;
 
     ak_varlen queries;
@@ -59,7 +60,8 @@ typedef struct ak_attention {
     ak_divisor page_size;
 
     float scale, softcap;
-    ak_table bias_scale, alibi_slopes, sinks, k_scale, v_scale;
+    ak_table bias_scale, alibi_slopes, sinks; // [head]
+    ak_table k_scale, v_scale;                // [batch][KV head]
     ak_score_table bias, mask;
 
     int32_t q_offset;

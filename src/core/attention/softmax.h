@@ -35,7 +35,7 @@ AK_INLINE float ak_finish_row(const ak_attention *p, const ak_sequence *sequence
         float sink = ak_head_value(&p->sinks, head, -INFINITY);
         state.max = sink;
         if (row_sum != 0) {
-            factor = ak_head_value(&p->v_scale, kv_head, 1);
+            factor = ak_kv_scale(&p->v_scale, sequence->index, kv_head);
             if (p->sinks.data) {
                 float new_max = fmaxf(row_max, sink);
                 float rescale = expf(row_max - new_max);

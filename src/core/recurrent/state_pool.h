@@ -25,10 +25,17 @@ AK_INLINE ak_rows ak_pool_rows(const ak_state_pool *pool) {
     return rows;
 }
 
+// Of a step, whose two pools are the same tensor or do not overlap.
+AK_INLINE bool ak_is_in_place(const ak_state_pool *initial, const ak_state_pool *final) {
+    return initial->data == final->data;
+}
+
 // Where a step of `tokens` tokens stores the state after one of them, or NULL. With `final` indices, [batch][token],
-// each token has a slot, as speculative decoding needs. Without them the last state replaces the initial one.
+// each token has a slot, as speculative decoding needs. Without them the last state replaces the initial one, or goes
+// to slot b where `final` is another pool.
 AK_INLINE char *ak_state_after_token(const ak_state_pool *initial, const ak_state_pool *final, int32_t tokens,
                                      int32_t b, int32_t token, int32_t head) {
     if (final->indices.data) return ak_state_at(final, b, token, head);
-    return token + 1 == tokens ? ak_state_at(initial, 0, b, head) : NULL;
+    if (token + 1 < tokens) return NULL;
+    return ak_state_at(ak_is_in_place(initial, final) ? initial : final, 0, b, head);
 }

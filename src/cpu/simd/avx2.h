@@ -28,6 +28,11 @@ AK_INLINE vec vec_load_fp8(const void *from) {
     return (float)FP8_RESCALE * _mm256_cvtph_ps(_mm256_castsi256_si128(fp8_as_f16(_mm_loadl_epi64(from))));
 }
 
+// The entry lands in a lane's top byte, from which a shift extends its sign.
+AK_INLINE vec_ints vec_look_up_i8(const void *table, vec_ints i) {
+    return (vec_ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)(i << 24)) >> 24;
+}
+
 AK_INLINE vec_ints vec_load_i8(const void *from) { return (vec_ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
 AK_INLINE vec vec_splat_f16(const void *from) { return _mm256_cvtph_ps(_mm_set1_epi16(*(const short *)from)); }
 AK_INLINE vec vec_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }

@@ -25,6 +25,9 @@ AK_INLINE vec vec_add_pairs(vec a, vec b) {
 }
 
 AK_INLINE vec_ints vec_load_i8(const void *from) { return (vec_ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+AK_INLINE vec_ints vec_look_up_i8(const void *table, vec_ints i) {
+    return (vec_ints)_mm512_permutexvar_epi32((__m512i)i, (__m512i)vec_load_i8(table));
+}
 AK_INLINE vec vec_splat_f16(const void *from) { return _mm512_cvtph_ps(_mm256_set1_epi16(*(const short *)from)); }
 AK_INLINE vec vec_load_fp8(const void *from) {
     return (float)FP8_RESCALE * _mm512_cvtph_ps(fp8_as_f16(_mm_loadu_si128(from)));

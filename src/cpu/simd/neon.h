@@ -27,6 +27,11 @@ AK_INLINE int16x4_t widen_four_bytes(const void *from) {
     return vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(bytes))));
 }
 
+// The entry lands in a lane's top byte, from which a shift extends its sign.
+AK_INLINE vec_ints vec_look_up_i8(const void *table, vec_ints i) {
+    return vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s32(i << 24))) >> 24;
+}
+
 AK_INLINE vec_ints vec_load_i8(const void *from) { return vmovl_s16(widen_four_bytes(from)); }
 AK_INLINE vec vec_splat_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_dup_u16(from))); }
 AK_INLINE vec vec_load_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }

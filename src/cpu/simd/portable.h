@@ -25,6 +25,11 @@ AK_INLINE vec_ints vec_load_i8(const void *from) {
     return (vec_ints){bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
+AK_INLINE vec_ints vec_look_up_i8(const void *table, vec_ints i) {
+    const int8_t *bytes = table;
+    return (vec_ints){bytes[i[0]], bytes[i[1]], bytes[i[2]], bytes[i[3]]};
+}
+
 AK_INLINE vec vec_load_as(int32_t type, const void *from) {
     return (vec){ak_read(type, from, 0), ak_read(type, from, 1), ak_read(type, from, 2), ak_read(type, from, 3)};
 }

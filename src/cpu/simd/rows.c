@@ -48,6 +48,11 @@ AK_INLINE void write_scaled_row(int32_t type, char *restrict row, const float *r
     case AK_FP8_E4M3:
     case AK_Q8_0:
     case AK_Q4_0:
+    case AK_Q4_1:
+    case AK_Q5_0:
+    case AK_Q5_1:
+    case AK_IQ4_NL:
+    case AK_INT8:
     case AK_NONE:
     case AK_I32:
     case AK_BOOL: assert(!"only rows of floats are written"); break;

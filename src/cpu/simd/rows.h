@@ -29,19 +29,31 @@ extern const ak_row_functions AK_FOR_ISA(ak_rows);
 
 // ---- One vector of a row. `type` should be a constant, and `index` is a multiple of VEC_LANES ----
 
-// For q8_0 and q4_0, whose layouts core/convert.h gives: the scale times the codes.
+// 16 in the lanes of those values of a q5_0 or q5_1 block, from value i on, whose fifth bit is set.
+AK_INLINE vec_ints load_fifth_bits(int32_t type, const char *block, unsigned i) {
+    uint32_t bits;
+    memcpy(&bits, block + ak_fifth_bits_offset(type), sizeof bits);
+    vec_bits lane_bits;
+    unrolled_for (unsigned lane = 0; lane < VEC_LANES; lane++) lane_bits[lane] = 1u << lane;
+    return ((lane_bits & bits >> i) != 0) & 16;
+}
+
+// The multiples of a block's scale, from value i on. core/convert.h gives the layouts.
+AK_INLINE vec_ints load_steps(int32_t type, const char *block, unsigned i) {
+    const char *bytes = block + ak_codes_offset(type);
+    if (type == AK_Q8_0) return vec_load_i8(bytes + i);
+    int nibble_shift = i < AK_NIBBLE_BYTES ? 0 : 4;
+    vec_ints codes = vec_load_i8(bytes + i % AK_NIBBLE_BYTES) >> nibble_shift & 15;
+    if (type == AK_IQ4_NL) return vec_look_up_i8(ak_iq4_nl_levels(), codes);
+    if (ak_has_fifth_bits(type)) codes |= load_fifth_bits(type, block, i);
+    return ak_has_minimum(type) ? codes : codes - ak_zero_code(type);
+}
+
 AK_INLINE vec load_quantised(int32_t type, const char *row, unsigned index) {
     const char *block = row + (size_t)(index / AK_QUANT_BLOCK) * (size_t)ak_block_bytes(type);
-    const char *bytes = block + AK_QUANT_SCALE_BYTES;
-    vec_ints codes;
-    if (type == AK_Q8_0) {
-        codes = vec_load_i8(bytes + index % AK_QUANT_BLOCK);
-    } else {
-        const unsigned half = AK_QUANT_BLOCK / 2;
-        int nibble_shift = index % AK_QUANT_BLOCK < half ? 0 : 4;
-        codes = (vec_load_i8(bytes + index % half) >> nibble_shift & 15) - 8;
-    }
-    return __builtin_convertvector(codes, vec) * vec_splat_f16(block);
+    vec steps = __builtin_convertvector(load_steps(type, block, index % AK_QUANT_BLOCK), vec);
+    vec scale = vec_splat_f16(block);
+    return ak_has_minimum(type) ? vec_fma(steps, scale, vec_splat_f16(block + AK_QUANT_SCALE_BYTES)) : steps * scale;
 }
 
 // Values `index` onwards.
@@ -52,10 +64,15 @@ AK_INLINE vec load_values(int32_t type, const char *row, int index) {
     case AK_BF16: return vec_load_bf16((const uint16_t *)row + index);
     case AK_FP8_E4M3: return vec_load_fp8(row + index);
     case AK_Q8_0:
-    case AK_Q4_0: return load_quantised(type, row, (unsigned)index);
+    case AK_Q4_0:
+    case AK_Q4_1:
+    case AK_Q5_0:
+    case AK_Q5_1:
+    case AK_IQ4_NL: return load_quantised(type, row, (unsigned)index);
     case AK_NONE:
     case AK_I32:
-    case AK_BOOL: break;
+    case AK_BOOL:
+    case AK_INT8: break;
     }
     return vec_splat(NAN);
 }
@@ -69,6 +86,11 @@ AK_INLINE vec load_values(int32_t type, const char *row, int index) {
     case AK_FP8_E4M3: function(AK_FP8_E4M3, __VA_ARGS__); break;                                                       \
     case AK_Q8_0: function(AK_Q8_0, __VA_ARGS__); break;                                                               \
     case AK_Q4_0: function(AK_Q4_0, __VA_ARGS__); break;                                                               \
+    case AK_Q4_1: function(AK_Q4_1, __VA_ARGS__); break;                                                               \
+    case AK_Q5_0: function(AK_Q5_0, __VA_ARGS__); break;                                                               \
+    case AK_Q5_1: function(AK_Q5_1, __VA_ARGS__); break;                                                               \
+    case AK_IQ4_NL: function(AK_IQ4_NL, __VA_ARGS__); break;                                                           \
+    case AK_INT8:                                                                                                      \
     case AK_NONE:                                                                                                      \
     case AK_I32:                                                                                                       \
     case AK_BOOL: __builtin_trap(); /* dispatch lets no such row through */                                            \

@@ -13,6 +13,7 @@
 //   vec_load_f16(from)         loads and widens to floats, as do vec_load_bf16 and vec_load_fp8
 //   vec_splat_f16(from)        one f16 in every lane
 //   vec_load_i8(from)          loads signed bytes, and widens them to a vec_ints
+//   vec_look_up_i8(table, i)   table[i] in each lane, for a table of 16 signed bytes
 //   vec_store_f16(to, x)       rounds to nearest, and stores
 #pragma once
 

@@ -3,21 +3,49 @@
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/tasks.h"
 
-// Writes one block of q8_0 or q4_0, whose layouts core/convert.h gives.
-static void quantise_block(int32_t type, char *block, const float *values) {
+// Comparisons leave NaN out, and keep the first of equal values.
+static ak_quantiser choose_quantiser(int32_t type, const float *values) {
     float extreme = 0;
+    float least = INFINITY;
+    float greatest = -INFINITY;
     for (int i = 0; i < AK_QUANT_BLOCK; i++) {
         if (fabsf(values[i]) > fabsf(extreme)) extreme = values[i];
+        if (values[i] < least) least = values[i];
+        if (values[i] > greatest) greatest = values[i];
     }
-    float scale = ak_block_scale(type, extreme);
+    return ak_has_minimum(type) ? ak_quantiser_of_range(type, least, greatest) : ak_quantiser_of_extreme(type, extreme);
+}
+
+static float fit_scale(const float *values, const uint8_t *codes, float first_scale) {
+    ak_scale_fit sums = {0};
+    for (int i = 0; i < AK_QUANT_BLOCK; i++) {
+        ak_scale_fit terms = ak_scale_fit_terms(values[i], codes[i]);
+        sums.numerator += terms.numerator;
+        sums.denominator += terms.denominator;
+    }
+    return ak_fitted_scale(sums, first_scale);
+}
+
+static void store_codes(int32_t type, uint8_t *block, const uint8_t *codes) {
+    uint8_t *to = block + ak_codes_offset(type);
+    if (type == AK_Q8_0) {
+        memcpy(to, codes, AK_QUANT_BLOCK);
+        return;
+    }
+    for (int i = 0; i < AK_NIBBLE_BYTES; i++) to[i] = (uint8_t)((codes[i] & 15) | codes[AK_NIBBLE_BYTES + i] << 4);
+    if (!ak_has_fifth_bits(type)) return;
+    uint32_t fifth_bits = 0;
+    for (int i = 0; i < AK_QUANT_BLOCK; i++) fifth_bits |= (uint32_t)(codes[i] >> 4) << i;
+    memcpy(block + ak_fifth_bits_offset(type), &fifth_bits, sizeof fifth_bits);
+}
+
+static void quantise_block(int32_t type, char *block, const float *values) {
+    ak_quantiser quantiser = choose_quantiser(type, values);
     uint8_t codes[AK_QUANT_BLOCK];
-    for (int i = 0; i < AK_QUANT_BLOCK; i++) codes[i] = ak_block_code(type, values[i], scale);
-    if (type == AK_Q4_0) {
-        const int half = AK_QUANT_BLOCK / 2;
-        for (int i = 0; i < half; i++) codes[i] |= (uint8_t)(codes[half + i] << 4);
-    }
-    ak_write(AK_F16, block, 0, scale);
-    memcpy(block + AK_QUANT_SCALE_BYTES, codes, (size_t)ak_block_bytes(type) - AK_QUANT_SCALE_BYTES);
+    for (int i = 0; i < AK_QUANT_BLOCK; i++) codes[i] = ak_block_code(type, values[i], quantiser);
+    if (type == AK_IQ4_NL) quantiser.scale = fit_scale(values, codes, quantiser.scale);
+    ak_store_quantiser(type, block, quantiser);
+    store_codes(type, (uint8_t *)block, codes);
 }
 
 static void store_row(const ak_cache_tensor *tensor, ak_cache_row row) {

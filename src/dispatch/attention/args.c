@@ -119,19 +119,28 @@ static ak_status check_problem_size(const ak_attention *p) {
 
 // ---- Scores and dropout ----
 
+// Kernels without integer products compute an int8 call in q's type, or in f16 where that is f32.
+static ak_status read_compute_type(const ak_attention_args *args, ak_attention *p) {
+    p->compute_type = args->compute_type ? args->compute_type : args->q.type;
+    AK_TRY(ak_check_type("compute_type", p->compute_type, AK_FLOAT_TYPES | AK_ONLY(AK_INT8)));
+    if (p->compute_type != AK_INT8) return AK_OK;
+    p->compute_type = args->q.type == AK_F32 ? AK_F16 : args->q.type;
+    p->allows_int8 = ak_is_quantised(args->k.type);
+    return AK_OK;
+}
+
 static ak_status read_scores(ak_attention_args *args, ak_operands *operands, ak_attention *p) {
     AK_REQUIRE(isfinite(args->scale), "scale is %g; expected a finite number", args->scale);
     AK_REQUIRE(args->softcap == 0 || (isnormal(args->softcap) && args->softcap > 0),
                "softcap is %g; expected 0 (off) or a finite positive number", args->softcap);
     p->scale = args->has_scale || args->scale != 0 ? args->scale : 1 / sqrtf((float)p->head_size);
     p->softcap = args->softcap;
-    p->compute_type = args->compute_type ? args->compute_type : args->q.type;
-    AK_TRY(ak_check_type("compute_type", p->compute_type, AK_FLOAT_TYPES));
+    AK_TRY(read_compute_type(args, p));
     AK_READ_TABLE(p->bias_scale, bias_scale, AK_F32, AK_SHAPE(p->q_heads), AK_BROADCASTS);
     AK_READ_TABLE(p->alibi_slopes, alibi_slopes, AK_F32, AK_SHAPE(p->q_heads), AK_BROADCASTS);
     AK_READ_TABLE(p->sinks, sinks, AK_F32, AK_SHAPE(p->q_heads), AK_BROADCASTS);
-    AK_READ_TABLE(p->k_scale, k_scale, AK_F32, AK_SHAPE(p->kv_heads), AK_BROADCASTS);
-    AK_READ_TABLE(p->v_scale, v_scale, AK_F32, AK_SHAPE(p->kv_heads), AK_BROADCASTS);
+    AK_READ_TABLE(p->k_scale, k_scale, AK_F32, ak_kv_scale_shape(&args->k_scale, p->batch, p->kv_heads), AK_BROADCASTS);
+    AK_READ_TABLE(p->v_scale, v_scale, AK_F32, ak_kv_scale_shape(&args->v_scale, p->batch, p->kv_heads), AK_BROADCASTS);
     return AK_OK;
 }
 
@@ -192,11 +201,25 @@ static ak_shape shape_of_scores(const ak_attention_args *args, const ak_attentio
     return AK_SHAPE(p->batch, p->q_heads, declared_q_length(args, p), keys);
 }
 
+// An axis with the whole extent, or with a stride of 0, needs no remainder.
+static ak_divisor period_of(const ak_tensor *tensor, ak_shape scores, int axis) {
+    bool repeats = ak_stride(tensor, axis) && tensor->shape[axis] != scores.extent[axis];
+    return ak_divisor_of(repeats ? (int32_t)tensor->shape[axis] : 0);
+}
+
+static ak_score_table repeating_table_of(const ak_tensor *tensor, ak_shape scores) {
+    ak_score_table table = ak_score_table_of(tensor);
+    table.batch_period = period_of(tensor, scores, 0);
+    table.head_period = period_of(tensor, scores, 1);
+    return table;
+}
+
 static ak_status read_bias_and_mask(ak_attention_args *args, ak_operands *operands, ak_shape scores, ak_attention *p) {
-    AK_CHECK_FIELD(bias, AK_FLOAT_TYPES, scores, AK_BROADCASTS);
-    AK_CHECK_FIELD(mask, AK_ONLY(AK_BOOL), scores, AK_BROADCASTS);
-    p->bias = ak_score_table_of(&args->bias);
-    p->mask = ak_score_table_of(&args->mask);
+    int flags = AK_BROADCASTS | (args->broadcast_by_remainder ? AK_REPEATS : 0);
+    AK_CHECK_FIELD(bias, AK_FLOAT_TYPES, scores, flags);
+    AK_CHECK_FIELD(mask, AK_ONLY(AK_BOOL), scores, flags);
+    p->bias = repeating_table_of(&args->bias, scores);
+    p->mask = repeating_table_of(&args->mask, scores);
     return AK_OK;
 }
 
@@ -215,6 +238,7 @@ ak_status ak_read_attention(ak_request *base, const void *given) {
     ak_operands *operands = &base->operands;
     AK_TRY(ak_read_struct(args, sizeof *args, given));
     AK_TRY(ak_check_reserved(args->reserved));
+    AK_TRY(ak_check_reserved(args->reserved_2));
     if (args->ring) AK_TRY(check_ring_support(args));
     AK_TRY(ak_join_team(base, args->team));
 

@@ -28,7 +28,7 @@ static ak_status read_keys(ak_cache_args *args, ak_operands *operands, ak_cache_
     };
     AK_CHECK_FIELD(k_cache, CACHE_TYPES, AK_SHAPE(AK_ANY, AK_ANY, p->heads, ak_last_extent(&args->k)), AK_OUTPUT_ROWS);
     AK_READ_TABLE(p->slots, slots, AK_I32, ak_token_axes(&args->k), AK_REQUIRED);
-    AK_CHECK_FIELD(k_scale, AK_ONLY(AK_F32), AK_SHAPE(p->heads), AK_BROADCASTS);
+    AK_CHECK_FIELD(k_scale, AK_ONLY(AK_F32), ak_kv_scale_shape(&args->k_scale, p->batch, p->heads), AK_BROADCASTS);
     p->page_size = ak_divisor_of(ak_token_count(&args->k_cache));
     p->slot_count = args->k_cache.shape[0] * p->page_size.value;
     add_tensor(p, &args->k, &args->k_cache, &args->k_scale);
@@ -36,7 +36,7 @@ static ak_status read_keys(ak_cache_args *args, ak_operands *operands, ak_cache_
 }
 
 static ak_status read_values(ak_cache_args *args, ak_operands *operands, ak_cache_write *p) {
-    AK_CHECK_FIELD(v_scale, AK_ONLY(AK_F32), AK_SHAPE(p->heads), AK_BROADCASTS);
+    AK_CHECK_FIELD(v_scale, AK_ONLY(AK_F32), ak_kv_scale_shape(&args->v_scale, p->batch, p->heads), AK_BROADCASTS);
     if (!ak_given(&args->v) && !ak_given(&args->v_cache)) return AK_OK;
     AK_CHECK_FIELD(v, AK_FLOAT_TYPES, ak_rows_shape(ak_token_axes(&args->k), p->heads, AK_ANY), AK_INPUT_ROWS);
     AK_TRY(ak_check_head_size("v", &args->v));

@@ -23,7 +23,12 @@ static ak_status encode_value(int32_t type, double value, uint32_t *pattern) {
         break;
     case AK_NONE:
     case AK_Q8_0:
-    case AK_Q4_0: break; // already refused
+    case AK_Q4_0:
+    case AK_Q4_1:
+    case AK_Q5_0:
+    case AK_Q5_1:
+    case AK_IQ4_NL:
+    case AK_INT8: break; // already refused
     }
     return AK_OK;
 }

@@ -54,15 +54,42 @@ ak_status ak_read_scan_pools(ak_operands *operands, const ak_state_args *args, i
                           initial);
 }
 
-ak_status ak_read_step_pools(ak_operands *operands, const ak_state_args *args, int32_t batch, ak_state_pool *initial,
-                             ak_state_pool *final) {
+// Without indices, a step uses the pool's first `batch` slots.
+static ak_status check_slot_count(const char *name, const ak_state_pool *pool, const char *indices_name,
+                                  int32_t batch) {
+    AK_REQUIRE(pool->indices.data || pool->slots >= batch, "%s has %d slots; expected %d or more, or %s", name,
+               pool->slots, batch, indices_name);
+    return AK_OK;
+}
+
+static ak_status read_one_pool(ak_operands *operands, const ak_state_args *args, int32_t batch, ak_state_pool *initial,
+                               ak_state_pool *final) {
     ak_shape shape = ak_pool_shape(AK_ANY, args->shape);
     AK_TRY(ak_check_tensor(operands, "states", args->states, AK_FLOAT_TYPES, shape, AK_OUTPUT_ROWS));
     *initial = indexed_pool(args->states, args->state_indices);
     *final = indexed_pool(args->states, args->final_state_indices);
+    return check_slot_count("states", initial, "state_indices", batch);
+}
+
+static ak_status read_two_pools(ak_operands *operands, const ak_state_args *args, int32_t batch, ak_state_pool *initial,
+                                ak_state_pool *final) {
+    AK_REQUIRE(!ak_given(args->states), "states is given with initial_states or final_states; a step takes it or them");
+    ak_shape shape = ak_pool_shape(AK_ANY, args->shape);
+    AK_TRY(ak_check_tensor(operands, "initial_states", args->initial_states, AK_FLOAT_TYPES, shape, AK_INPUT_ROWS));
+    AK_TRY(ak_check_tensor(operands, "final_states", args->final_states, AK_FLOAT_TYPES, shape, AK_OUTPUT_ROWS));
+    *initial = indexed_pool(args->initial_states, args->state_indices);
+    *final = indexed_pool(args->final_states, args->final_state_indices);
+    AK_TRY(check_slot_count("initial_states", initial, "state_indices", batch));
+    return check_slot_count("final_states", final, "final_state_indices", batch);
+}
+
+ak_status ak_read_step_pools(ak_operands *operands, const ak_state_args *args, int32_t batch, ak_state_pool *initial,
+                             ak_state_pool *final) {
+    if (ak_given(args->initial_states) || ak_given(args->final_states))
+        AK_TRY(read_two_pools(operands, args, batch, initial, final));
+    else
+        AK_TRY(read_one_pool(operands, args, batch, initial, final));
     // Kernels read final indices as [batch][token], and a lone axis is the batch.
     if (args->final_state_indices->rank == 1) final->indices.outer_stride = final->indices.inner_stride;
-    AK_REQUIRE(initial->indices.data || initial->slots >= batch,
-               "states has %d slots; expected %d or more, or state_indices", initial->slots, batch);
     return AK_OK;
 }

@@ -4,7 +4,7 @@
 #include "core/recurrent/state_pool.h"
 #include "dispatch/tensor.h"
 
-// The caller's tensors, under the names that messages give them. A step has `states`, and a scan the two before it.
+// The caller's tensors, under the names that messages give them. Only a step may have `states`.
 typedef struct ak_state_args {
     ak_tensor *initial_states, *final_states, *states;
     ak_tensor *state_indices, *final_state_indices;
@@ -24,6 +24,6 @@ ak_status ak_check_state_indices(ak_operands *operands, const ak_state_args *arg
 ak_status ak_read_scan_pools(ak_operands *operands, const ak_state_args *args, int32_t batch, ak_state_pool *initial,
                              ak_state_pool *final);
 
-// A step works in place, so its two pools differ only in their indices.
+// A step in place has two pools that differ only in their indices. Otherwise they do not overlap.
 ak_status ak_read_step_pools(ak_operands *operands, const ak_state_args *args, int32_t batch, ak_state_pool *initial,
                              ak_state_pool *final);

@@ -8,7 +8,8 @@
 typedef struct slot_use {
     ak_slot_check call;
     bool is_step;
-    int32_t writes; // of each sequence
+    bool is_in_place; // a step with one pool
+    int32_t writes;   // of each sequence
 } slot_use;
 
 static int32_t slot_read_by(const slot_use *use, int32_t b) { return ak_int_at(&use->call.initial->indices, 0, b, b); }
@@ -53,7 +54,7 @@ static ak_status add_writes(const slot_use *use, int32_t b, ak_id_window *writte
 static ak_status check_window(const void *context, ak_id_window *written) {
     const slot_use *use = context;
     for (int32_t b = 0; b < use->call.batch; b++) AK_TRY(add_writes(use, b, written));
-    if (!use->is_step || !use->call.final->indices.data) return AK_OK;
+    if (!use->is_in_place || !use->call.final->indices.data) return AK_OK;
 
     // A slot has at most one writer by now.
     for (int32_t b = 0; b < use->call.batch; b++) {
@@ -75,7 +76,7 @@ static ak_status check_slots(const slot_use *use) {
                        initial->slots - 1);
         }
     }
-    bool writes_by_index = final->indices.data || (use->is_step && initial->indices.data);
+    bool writes_by_index = final->indices.data || (use->is_in_place && initial->indices.data);
     if (!writes_by_index) return AK_OK;
     ak_id_check check = {
         .id_end = final->slots,
@@ -93,5 +94,6 @@ ak_status ak_check_scan_slots(const ak_slot_check *check) {
 
 ak_status ak_check_step_slots(const ak_slot_check *check) {
     int32_t writes = check->final->indices.data ? check->tokens : 1;
-    return check_slots(&(slot_use){.call = *check, .is_step = true, .writes = writes});
+    bool is_in_place = ak_is_in_place(check->initial, check->final);
+    return check_slots(&(slot_use){.call = *check, .is_step = true, .is_in_place = is_in_place, .writes = writes});
 }

@@ -13,5 +13,5 @@ typedef struct ak_slot_check {
 // Every slot is in its pool or negative, and no two sequences write the same one.
 ak_status ak_check_scan_slots(const ak_slot_check *check);
 
-// The same, and as a step works in place, no sequence writes a slot that another reads.
+// The same, and where a step works in place, no sequence writes a slot that another reads.
 ak_status ak_check_step_slots(const ak_slot_check *check);

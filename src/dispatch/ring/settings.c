@@ -23,6 +23,7 @@ ak_ring_settings ak_ring_settings_of(const ak_attention_args *args, const ak_rin
         {"k's type", p->k.type},
         {"v's type", p->v.type},
         {"compute_type", p->compute_type},
+        {"whether compute_type is int8", p->allows_int8},
         {"scale", p->scale},
         {"softcap", p->softcap},
         {"align", args->align},

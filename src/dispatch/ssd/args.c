@@ -133,10 +133,8 @@ ak_status ak_read_ssd_scan(ak_ssd_args *args, ak_operands *operands, ak_ssd *p) 
 ak_status ak_read_ssd_step(ak_ssd_args *args, ak_operands *operands, ak_ssd *p) {
     bool has_one_token_axis = args->x.rank != 4;
     AK_TRY(read_inputs(args, operands, ak_any_rows(has_one_token_axis), ak_step_rows_of, p));
-    bool has_scan_states =
-        ak_given(&args->initial_states) || ak_given(&args->final_states) || ak_given(&args->raw_states);
-    AK_REQUIRE(!has_scan_states && !ak_given(&args->cu_seqlens) && !has_chunk_tables(args),
-               "a step is given a scan's states or tables; it takes states, in place");
+    AK_REQUIRE(!ak_given(&args->raw_states) && !ak_given(&args->cu_seqlens) && !has_chunk_tables(args),
+               "a step is given a scan's raw_states, cu_seqlens or chunk tables");
     ak_shape token_axes = ak_token_axes(&args->x);
     AK_TRY(ak_read_step_sequences(token_axes, &p->varlen, &p->batch));
 

@@ -102,7 +102,7 @@ template <int kFragments> class ScoreMod {
     // ---- Scale, softcap and ALiBi ----
 
     template <bool kExact> DEVICE ScoreScale scale_and_cap(Scores &scores, int mask) const {
-        float scale = p.scale * ak_head_value(&p.k_scale, work.kv_head, 1);
+        float scale = p.scale * ak_kv_scale(&p.k_scale, work.sequence.index, work.kv_head);
         float factor = p.softcap != 0 ? p.softcap : scale;
         if (p.softcap != 0) {
             float inner = scale / p.softcap;

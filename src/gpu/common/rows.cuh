@@ -41,8 +41,8 @@ template <int kValues> DEVICE void read_f32_values(float (&x)[kValues], const ch
     }
 }
 
-// The same for any float or cache type. q4_0 follows the switch, so that no instructions go to testing for the types
-// that rows never have.
+// The same for any float or cache type. The rarer block types share one loop, which keeps the code small. It follows
+// the switch, so that no instructions go to testing for the types that rows never have.
 template <int kValues>
 DEVICE void read_values(float (&x)[kValues], int32_t type, const char *row, int channel, int size) {
     switch (static_cast<ak_type>(type)) {
@@ -51,12 +51,19 @@ DEVICE void read_values(float (&x)[kValues], int32_t type, const char *row, int 
     case AK_BF16: return read_values<AK_BF16>(x, row, channel, size);
     case AK_FP8_E4M3: return read_values<AK_FP8_E4M3>(x, row, channel, size);
     case AK_Q8_0: return read_values<AK_Q8_0>(x, row, channel, size);
-    case AK_Q4_0:
+    case AK_Q4_0: return read_values<AK_Q4_0>(x, row, channel, size);
+    case AK_Q4_1:
+    case AK_Q5_0:
+    case AK_Q5_1:
+    case AK_IQ4_NL:
     case AK_NONE:
     case AK_I32:
-    case AK_BOOL: break;
+    case AK_BOOL:
+    case AK_INT8: break;
     }
-    read_values<AK_Q4_0>(x, row, channel, size);
+    unrolled_for (int i = 0; i < kValues; i++) x[i] = 0;
+    if (channel >= size) return; // a row has whole blocks
+    unrolled_for (int i = 0; i < kValues; i++) x[i] = ak_read_nibbles(type, row, channel + i);
 }
 
 // A chunk, 16 bytes, of T from a row of any float or cache type. It starts at `channel`, a multiple of its number of

@@ -43,7 +43,6 @@ __global__ void MAX_REGISTERS(max_registers(kAlignment), kThreads) ssd_step(GRID
                   "a warp holds whole rows");
 
     const ak_ssd &p = params.problem;
-    const ak_state_pool &pool = p.initial;
     int b = ak_divide(blockIdx.x, params.heads);
     int head = ak_remainder(blockIdx.x, params.heads);
     int group = ak_divide(head, params.group);
@@ -54,15 +53,18 @@ __global__ void MAX_REGISTERS(max_registers(kAlignment), kThreads) ssd_step(GRID
 
     // Where the lane's vector n lies. A row that does not exist has size 0, so it reads as zeros and is not written.
     auto column = [](int n) { return 4 * (n % kVectorsPerRow * kWarpSize + lane_id()); };
-    auto row_offset = [&](int n) { return (first_row + n / kVectorsPerRow) * pool.row_stride; };
+    auto row_offset = [&](const ak_state_pool &pool, int n) {
+        return (first_row + n / kVectorsPerRow) * pool.row_stride;
+    };
     auto row_size = [&](const char *state, int n) {
         return state && first_row + n / kVectorsPerRow < p.head_size ? p.state_size : 0;
     };
 
-    const char *initial = ak_state_at(&pool, 0, b, head);
+    const char *initial = ak_state_at(&p.initial, 0, b, head);
     Float4 S[kVectorsPerLane];
     unrolled_for (int n = 0; n < kVectorsPerLane; n++)
-        S[n] = read_float4(pool.type, initial + row_offset(n), column(n), row_size(initial, n), kAligned);
+        S[n] =
+            read_float4(p.initial.type, initial + row_offset(p.initial, n), column(n), row_size(initial, n), kAligned);
     float A = ak_scalar_at(&p.A, 0, 0, head);
     float dt_bias = ak_scalar_at(&p.dt_bias, 0, 0, head);
     float D = has_channel ? ak_scalar_at(&p.D, 0, channel, head) : 0;
@@ -91,7 +93,8 @@ __global__ void MAX_REGISTERS(max_registers(kAlignment), kThreads) ssd_step(GRID
                     S[n].values[i] = decay.apply(S[n].values[i], scaled_x * B[v].values[i]);
                     dot = fmaf(S[n].values[i], C[v].values[i], dot);
                 }
-                write_float4(pool.type, updated + row_offset(n), column(n), row_size(updated, n), S[n], kAligned);
+                write_float4(p.final.type, updated + row_offset(p.final, n), column(n), row_size(updated, n), S[n],
+                             kAligned);
             }
             dot = warp_sum(dot);
             y += lane_id() == row ? dot : 0;
@@ -113,7 +116,8 @@ struct StepKernel : HostKernel<ak_ssd> {
 
     const char *why_not(const ak_device &, const ak_ssd &p) const {
         if (p.state_size > max_state_size) return "the state size is larger than it was compiled for";
-        bool aligned = is_aligned(ak_pool_rows(&p.initial), p.state_size) && is_aligned(p.B, p.state_size) &&
+        bool aligned = is_aligned(ak_pool_rows(&p.initial), p.state_size) &&
+                       is_aligned(ak_pool_rows(&p.final), p.state_size) && is_aligned(p.B, p.state_size) &&
                        is_aligned(p.C, p.state_size);
         if (alignment == Alignment::kAligned && !aligned)
             return "the rows of the state, B or C are not aligned to 16 bytes, or the state size is no multiple of 8";

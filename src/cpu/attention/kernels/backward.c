@@ -67,7 +67,7 @@ static tile_operand load_operand(const ak_attention_task *task, const query_rows
 static void load_tile(query_tile *tile, const ak_backward_task *backward, char **scratch) {
     const ak_attention_task *task = &backward->attention;
     const ak_attention *p = task->problem;
-    float v_scale = ak_head_value(&p->v_scale, task->kv_head, 1);
+    float v_scale = ak_kv_scale(&p->v_scale, task->sequence.index, task->kv_head);
     tile->q = load_operand(task, &tile->rows, &p->q, p->head_size, score_scale(task), scratch);
     tile->dout = load_operand(task, &tile->rows, &backward->problem->dout, p->value_size, v_scale, scratch);
     tile->dq = scratch_alloc(scratch, tile_bytes(p->head_size));

@@ -61,24 +61,22 @@ AK_INLINE float update_row(float *to, const float *from, const head_token *token
 static void update_state_directly(head_token *token, const ak_ssd *p, const char *state) {
     float unwanted[AK_MAX_SSD_SIZE];
     for (int i = 0; i < p->head_size; i++) {
-        int64_t offset = i * p->initial.row_stride;
-        float *to = token->state_after ? (float *)(token->state_after + offset) : unwanted;
-        token->y[i] = update_row(to, (const float *)(state + offset), token, i, p->state_size);
+        float *to = token->state_after ? (float *)(token->state_after + i * p->final.row_stride) : unwanted;
+        token->y[i] = update_row(to, (const float *)(state + i * p->initial.row_stride), token, i, p->state_size);
     }
 }
 
 // Any other case. A row stays in f32 from token to token, whatever type it is stored in.
 static void update_state(head_token *tokens, const ak_ssd *p, const char *state) {
-    const ak_state_pool *pool = &p->initial;
     int size = p->state_size;
     float row[AK_MAX_SSD_SIZE];
     for (int i = 0; i < p->head_size; i++) {
-        int64_t offset = i * pool->row_stride;
         memset(row + size, 0, (size_t)(round_up_to_lanes(size) - size) * sizeof *row);
-        read_row(pool->type, row, state + offset, size);
+        read_row(p->initial.type, row, state + i * p->initial.row_stride, size);
         for (int t = 0; t < p->varlen.tokens; t++) {
             tokens[t].y[i] = update_row(row, row, &tokens[t], i, size);
-            if (tokens[t].state_after) write_row(pool->type, tokens[t].state_after + offset, row, size, 1);
+            char *after = tokens[t].state_after;
+            if (after) write_row(p->final.type, after + i * p->final.row_stride, row, size, 1);
         }
     }
 }
@@ -103,7 +101,8 @@ static void step_heads(const void *problem, int64_t first, int64_t end) {
     int token_count = p->varlen.tokens;
     assert(token_count <= AK_MAX_STEP_TOKENS);
     assert(p->head_size <= AK_MAX_SSD_SIZE && p->state_size <= AK_MAX_SSD_SIZE);
-    bool is_direct = p->initial.type == AK_F32 && p->state_size % VEC_LANES == 0 && token_count == 1;
+    bool has_f32_states = p->initial.type == AK_F32 && p->final.type == AK_F32;
+    bool is_direct = has_f32_states && p->state_size % VEC_LANES == 0 && token_count == 1;
     head_token tokens[AK_MAX_STEP_TOKENS];
     for (int64_t n = first; n < end; n++) {
         ak_row_index at = ak_unflatten_row(n, 1, p->heads);

@@ -18,8 +18,8 @@ template <typename Config> struct Recompute {
     static DEVICE typename Config::Smem &smem() { return *reinterpret_cast<typename Config::Smem *>(dynamic_smem()); }
 
     // The factors of Q K^T and of dO V^T, and so also of dQ and dK, and of dV.
-    DEVICE float score_scale() const { return p.scale * ak_head_value(&p.k_scale, kv_head, 1); }
-    DEVICE float value_scale() const { return p.dropout.keep_scale * ak_head_value(&p.v_scale, kv_head, 1); }
+    DEVICE float score_scale() const { return p.scale * ak_kv_scale(&p.k_scale, sequence.index, kv_head); }
+    DEVICE float value_scale() const { return p.dropout.keep_scale * ak_kv_scale(&p.v_scale, sequence.index, kv_head); }
 
     // A head wider than the tile is taken in slices of kWidth channels.
     DEVICE int slices() const { return (ak_max(p.head_size, p.value_size) - 1) / Config::kWidth + 1; }

@@ -38,7 +38,8 @@ bool can_copy_quantised(const ak_attention &p, const ak_rows &cache, int size, i
 
 bool can_copy(const ak_attention &p, const ak_rows &cache, int size, const Variant &variant) {
     int32_t mma_type = variant.mma_type;
-    bool is_readable = cache.type == mma_type || (ak_is_compressed(cache.type) && can_dequantise(mma_type));
+    bool has_reader = cache.type == AK_FP8_E4M3 || cache.type == AK_Q8_0 || cache.type == AK_Q4_0;
+    bool is_readable = cache.type == mma_type || (has_reader && can_dequantise(mma_type));
     if (!is_readable) return false;
     if (ak_is_quantised(cache.type)) return can_copy_quantised(p, cache, size, variant.width);
     return (address_bits(cache) | ak_row_bytes(cache.type, size)) % kCopyBytes == 0;

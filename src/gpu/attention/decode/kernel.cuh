@@ -122,7 +122,7 @@ template <typename Config> class SplitAttention {
     const WorkTile &work;
     char *smem;
     WarpIndex<Config> warp;
-    float plain_scale = p.scale * ak_head_value(&p.k_scale, work.kv_head, 1);
+    float plain_scale = p.scale * ak_kv_scale(&p.k_scale, work.sequence.index, work.kv_head);
 
     AccFragment o[Config::kWarpFragments] = {}; // 16 rows x kWarpChannels, not normalised
     OnlineSoftmax softmax;                      // row_max and row_sum, over this warp's keys
