@@ -505,6 +505,20 @@ typedef struct ak_pad_args {
 
 AK_API ak_status ak_pad(const ak_context *context, const ak_pad_args *args);
 
+// ---- Checking a call before its tensors exist ----
+
+// As ak_attention_query, for calls whose workspace is always of size 0.
+AK_API ak_status ak_write_cache_query(const ak_context *context, const ak_cache_args *args, uint64_t *workspace_size,
+                                      const char **kernel);
+AK_API ak_status ak_merge_query(const ak_context *context, const ak_merge_args *args, uint64_t *workspace_size,
+                                const char **kernel);
+AK_API ak_status ak_ssd_step_query(const ak_context *context, const ak_ssd_args *args, uint64_t *workspace_size,
+                                   const char **kernel);
+AK_API ak_status ak_pack_query(const ak_context *context, const ak_pack_args *args, uint64_t *workspace_size,
+                               const char **kernel);
+AK_API ak_status ak_unpack_query(const ak_context *context, const ak_pack_args *args, uint64_t *workspace_size,
+                                 const char **kernel);
+
 #ifdef __cplusplus
 }
 #endif

@@ -159,6 +159,50 @@ static void a_query_leaves_its_arguments_alone_and_a_call_refuses_them(void **st
     expect_message(ak_ssd_scan(context, &scan), AK_INVALID, "x.data is NULL");
 }
 
+// ---- Calls without a workspace ----
+
+#define NO_DATA(type, ...) ak_dense_tensor(NULL, type, AK_COUNT(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
+
+static void a_cache_write_is_checked_by_its_shapes(void **state) {
+    ak_cache_args args = {.struct_size = sizeof args, .k = NO_DATA(AK_F32, 5, 2, 32), .slots = NO_DATA(AK_I32, 5)};
+    args.k_cache = NO_DATA(AK_Q8_0, 3, 16, 2, 32);
+    uint64_t size = 1;
+    must(ak_write_cache_query(context, &args, &size, NULL));
+    assert_int_equal(size, 0);
+    args.slots = NO_DATA(AK_I32, 4);
+    expect_message(ak_write_cache_query(context, &args, NULL, NULL), AK_INVALID, "slots has shape");
+}
+
+static void a_merge_is_checked_by_its_shapes(void **state) {
+    ak_tensor part = NO_DATA(AK_F32, 5, 2, 32);
+    ak_tensor lse = NO_DATA(AK_F32, 5, 2);
+    ak_merge_args args = {.struct_size = sizeof args, .count = 1, .outs = &part, .lses = &lse, .out = part};
+    must(ak_merge_query(context, &args, NULL, NULL));
+    lse = NO_DATA(AK_F32, 5, 3);
+    expect_message(ak_merge_query(context, &args, NULL, NULL), AK_INVALID, "lses[0] has shape");
+}
+
+static void a_step_is_checked_by_its_shapes(void **state) {
+    ak_ssd_args args = {.struct_size = sizeof args, .dt = NO_DATA(AK_F32, 3, 2), .A = NO_DATA(AK_F32, 2)};
+    args.x = args.out = NO_DATA(AK_F32, 3, 2, 16);
+    args.B = args.C = NO_DATA(AK_F32, 3, 1, 8);
+    args.states = NO_DATA(AK_F32, 3, 2, 16, 8);
+    must(ak_ssd_step_query(context, &args, NULL, NULL));
+    args.states = NO_DATA(AK_F32, 3, 2, 16, 9);
+    expect_message(ak_ssd_step_query(context, &args, NULL, NULL), AK_INVALID, "states has shape");
+}
+
+static void packing_is_checked_by_its_shapes(void **state) {
+    ak_pack_args args = {
+        .struct_size = sizeof args, .padded = NO_DATA(AK_F32, 2, 5, 8), .packed = NO_DATA(AK_F32, 7, 8)};
+    args.cu_seqlens = NO_DATA(AK_I32, 3);
+    must(ak_pack_query(context, &args, NULL, NULL));
+    must(ak_unpack_query(context, &args, NULL, NULL));
+    args.cu_seqlens = NO_DATA(AK_I32, 4);
+    expect_message(ak_pack_query(context, &args, NULL, NULL), AK_INVALID, "cu_seqlens has shape");
+    expect_message(ak_unpack_query(context, &args, NULL, NULL), AK_INVALID, "cu_seqlens has shape");
+}
+
 // ---- Growing shapes ----
 
 // Every small extent, and then steps of a sixteenth that meet each power of two and the extent after it.
@@ -332,6 +376,10 @@ int main(void) {
         TEST(the_size_depends_on_no_address),
         TEST(null_data_stands_for_aligned_memory_of_its_own),
         TEST(a_query_leaves_its_arguments_alone_and_a_call_refuses_them),
+        TEST(a_cache_write_is_checked_by_its_shapes),
+        TEST(a_merge_is_checked_by_its_shapes),
+        TEST(a_step_is_checked_by_its_shapes),
+        TEST(packing_is_checked_by_its_shapes),
         TEST(the_size_never_falls),
         TEST(the_bound_covers_every_kernel),
         TEST(a_scan_s_size_counts_the_copy_of_its_states),

@@ -430,6 +430,7 @@ REFUSALS = {
     "outs[1] has shape": lambda q, k, v: ak.merge_attention([q, k], [q[..., 0], k[..., 0]]),
     "states has shape": lambda q, k, v: ak.ssd_step(q, *SCAN),
     "cu_seqlens has shape": lambda q, k, v: ak.pack(q, [0, 1]),
+    "valid has shape": lambda q, k, v: ak.unpack(q[0, :0], [0, 0], 4, valid=np.ones((1, 5), bool)),  # an empty call
     "total is missing": lambda q, k, v: ak.pack(q, valid=q[..., 0, 0] > 0),
     "value is 0.5": lambda q, k, v: ak.pad_to_block(q.astype("int32"), 16, 0.5),
     "has no rings": lambda q, k, v: ak.ring_attention(q, k, v, None),

@@ -143,6 +143,7 @@ FORWARD = Operator(
     allocate=_allocate_forward,
     complete=_complete,
     query="ak_attention_query",
+    has_workspace=True,
     pointers=("layout", "ring"),
 )
 BACKWARD = Operator(
@@ -156,6 +157,7 @@ BACKWARD = Operator(
     allocate=_allocate_gradients,
     complete=_complete,
     query="ak_attention_query",
+    has_workspace=True,
     pointers=("layout", "ring", "gradients"),
 )
 

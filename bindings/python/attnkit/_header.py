@@ -486,4 +486,24 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "ak_pack": (ctypes.c_int, [ctypes.c_void_p, ctypes.POINTER(PackArgs)]),
     "ak_unpack": (ctypes.c_int, [ctypes.c_void_p, ctypes.POINTER(PackArgs)]),
     "ak_pad": (ctypes.c_int, [ctypes.c_void_p, ctypes.POINTER(PadArgs)]),
+    "ak_write_cache_query": (
+        ctypes.c_int,
+        [ctypes.c_void_p, ctypes.POINTER(CacheArgs), ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_char_p)],
+    ),
+    "ak_merge_query": (
+        ctypes.c_int,
+        [ctypes.c_void_p, ctypes.POINTER(MergeArgs), ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_char_p)],
+    ),
+    "ak_ssd_step_query": (
+        ctypes.c_int,
+        [ctypes.c_void_p, ctypes.POINTER(SsdArgs), ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_char_p)],
+    ),
+    "ak_pack_query": (
+        ctypes.c_int,
+        [ctypes.c_void_p, ctypes.POINTER(PackArgs), ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_char_p)],
+    ),
+    "ak_unpack_query": (
+        ctypes.c_int,
+        [ctypes.c_void_p, ctypes.POINTER(PackArgs), ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_char_p)],
+    ),
 }

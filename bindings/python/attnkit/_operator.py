@@ -89,17 +89,19 @@ class Operator:
         allocate: Callable[[Any, Arguments], Arguments] = lambda first, arguments: {},
         complete: Callable[[Any, Arguments], None] | None = None,
         query: str | None = None,
+        has_workspace: bool = False,
         pointers: tuple[str, ...] = (),
     ) -> None:
         """`inputs` are required, and `options` are not. `results` name output fields of `function`'s struct.
 
         `allocate` returns those results that a call needs new. It reads only shapes, so it serves fake tensors too.
         `complete` amends the arguments after they were read, where one depends on another.
-        `query` and `pointers` are those of `make_entry`.
+        `query` checks a call whose arrays do not exist yet, and sizes any workspace. `pointers` are `make_entry`'s.
         """
         self.name = name
         self.function = function
         self.query = query
+        self.has_workspace = has_workspace
         self.pointers = pointers
         self.inputs = inputs
         self.results = results
@@ -170,7 +172,7 @@ class Operator:
 
     @functools.cached_property
     def entry_with_workspace(self) -> Entry:
-        return self._make_entry(self.query)
+        return self._make_entry(self.query if self.has_workspace else None)
 
     def run(self, first: Any, arguments: Arguments) -> Arguments:
         """Runs on arguments that were read, and returns the new results. A GPU call goes to PyTorch's stream."""

@@ -61,6 +61,7 @@ PACK = Operator(
     options={"cu_seqlens": INDICES, "valid": BOOLEANS, "total": INTEGER, "checked": FLAG},
     results=("packed", "cu_seqlens"),
     allocate=_allocate_packed,
+    query="ak_pack_query",
 )
 UNPACK = Operator(
     "unpack",
@@ -69,6 +70,7 @@ UNPACK = Operator(
     options={"length": INTEGER, "valid": BOOLEANS, "checked": FLAG},
     results=("padded",),
     allocate=_allocate_padded,
+    query="ak_unpack_query",
 )
 PAD = Operator(
     "pad_to_block",

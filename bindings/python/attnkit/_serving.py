@@ -43,6 +43,7 @@ WRITE_CACHE = Operator(
     "ak_write_cache",
     inputs={"k": ROWS, "k_cache": Rows(is_output=True, type_option="k_type"), "slots": INDICES},
     options={"v": ROWS, "v_cache": Rows(is_output=True, type_option="v_type")} | kinds_of(CacheOptions),
+    query="ak_write_cache_query",
 )
 MERGE = Operator(
     "merge_attention",
@@ -51,6 +52,7 @@ MERGE = Operator(
     options={"out_dtype": FLOAT_DTYPE, "threads": INTEGER},
     results=("out", "lse"),
     allocate=_allocate_merged,
+    query="ak_merge_query",
 )
 
 

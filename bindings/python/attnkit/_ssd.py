@@ -99,6 +99,7 @@ SCAN = Operator(
     results=("out", "final_states", "raw_states"),
     allocate=_allocate_scan,
     query="ak_ssd_query",
+    has_workspace=True,
 )
 STEP = Operator(
     "ssd_step",
@@ -107,6 +108,7 @@ STEP = Operator(
     options=kinds_of(StepOptions),
     results=("out",),
     allocate=lambda x, arguments: new_out(x, arguments, x.shape, zeroed=False),
+    query="ak_ssd_step_query",
 )
 
 

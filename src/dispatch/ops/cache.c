@@ -77,8 +77,15 @@ static ak_status check_slots(const ak_request *request, ak_readback *readback) {
     return AK_OK;
 }
 
+static const ak_entry_point entry = {.read = read_write_cache, .check_indices = check_slots};
+
 ak_status ak_write_cache(const ak_context *context, const ak_cache_args *args) {
-    static const ak_entry_point entry = {.read = read_write_cache, .check_indices = check_slots};
     cache_request request;
     return ak_enter(&entry, &request.base, context, args);
+}
+
+ak_status ak_write_cache_query(const ak_context *context, const ak_cache_args *args, uint64_t *workspace_size,
+                               const char **kernel) {
+    cache_request request;
+    return ak_query(&entry, &request.base, context, args, workspace_size, kernel);
 }

@@ -72,8 +72,15 @@ static ak_status read_merge(ak_request *base, const void *given) {
     return AK_OK;
 }
 
+static const ak_entry_point entry = {.read = read_merge};
+
 ak_status ak_merge_attention(const ak_context *context, const ak_merge_args *args) {
-    static const ak_entry_point entry = {.read = read_merge};
     merge_request request;
     return ak_enter(&entry, &request.base, context, args);
+}
+
+ak_status ak_merge_query(const ak_context *context, const ak_merge_args *args, uint64_t *workspace_size,
+                         const char **kernel) {
+    merge_request request;
+    return ak_query(&entry, &request.base, context, args, workspace_size, kernel);
 }

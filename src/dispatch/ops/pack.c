@@ -78,3 +78,17 @@ ak_status ak_unpack(const ak_context *context, const ak_pack_args *args) {
     request.packs = false;
     return ak_enter(&entry, &request.base, context, args);
 }
+
+ak_status ak_pack_query(const ak_context *context, const ak_pack_args *args, uint64_t *workspace_size,
+                        const char **kernel) {
+    pack_request request;
+    request.packs = true;
+    return ak_query(&entry, &request.base, context, args, workspace_size, kernel);
+}
+
+ak_status ak_unpack_query(const ak_context *context, const ak_pack_args *args, uint64_t *workspace_size,
+                          const char **kernel) {
+    pack_request request;
+    request.packs = false;
+    return ak_query(&entry, &request.base, context, args, workspace_size, kernel);
+}

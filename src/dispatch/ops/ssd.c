@@ -123,8 +123,15 @@ static ak_status check_step_indices(const ak_request *request, ak_readback *read
     return ak_check_step_slots(&slots);
 }
 
+static const ak_entry_point step = {.read = read_step, .check_indices = check_step_indices};
+
 ak_status ak_ssd_step(const ak_context *context, const ak_ssd_args *args) {
-    static const ak_entry_point step = {.read = read_step, .check_indices = check_step_indices};
     ssd_request request;
     return ak_enter(&step, &request.base, context, args);
+}
+
+ak_status ak_ssd_step_query(const ak_context *context, const ak_ssd_args *args, uint64_t *workspace_size,
+                            const char **kernel) {
+    ssd_request request;
+    return ak_query(&step, &request.base, context, args, workspace_size, kernel);
 }
