@@ -16,7 +16,7 @@ typedef struct bench {
     ak_context *context;
     machine machine;
     // The peaks are measured when a case first needs them, and are 0 until then.
-    double peak_flops[AK_BF16 + 1]; // by compute type
+    double peak_flops[AK_INT8 + 1]; // by compute type
     double peak_read_bytes;
 } bench;
 

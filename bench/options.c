@@ -33,8 +33,8 @@ static const char help[] =
     "  --head-size N     (default 128)\n"
     "  --value-size N    (default: as --head-size)\n"
     "  --type T          f32, f16 or bf16 (default f32 on the CPU, bf16 on a GPU)\n"
-    "  --cache-type T    of K and V: f16, bf16, fp8, q8_0 or q4_0 (default: as --type)\n"
-    "  --compute-type T  f32, f16 or bf16 (default: as --type)\n"
+    "  --cache-type T    of K and V: f16, bf16, fp8, q8_0, q4_0, q4_1, q5_0, q5_1 or iq4_nl (default: as --type)\n"
+    "  --compute-type T  f32, f16, bf16 or int8 (default: as --type)\n"
     "  --page-size N     a paged cache\n"
     "  --window N        each query sees its last N keys; implies --causal\n"
     "  --splash-window N the same as a splash mask\n"
@@ -67,11 +67,25 @@ static double positive_number(const char *flag) {
     return x;
 }
 
-static ak_type type_between(const char *flag, ak_type first, ak_type last) {
-    for (ak_type type = first; type <= last; type++) {
-        if (!strcasecmp(optarg, type_name(type))) return type;
+// `types` ends with AK_NONE.
+static ak_type type_among(const char *flag, const ak_type *types, const char *expected) {
+    for (; *types; types++) {
+        if (!strcasecmp(optarg, type_name(*types))) return *types;
     }
-    refuse(flag, first == AK_F32 ? "f32, f16 or bf16" : "f16, bf16, fp8, q8_0 or q4_0");
+    refuse(flag, expected);
+}
+
+static ak_type float_type(const char *flag) {
+    return type_among(flag, (ak_type[]){AK_F32, AK_F16, AK_BF16, AK_NONE}, "f32, f16 or bf16");
+}
+
+static ak_type cache_type(const char *flag) {
+    return type_among(flag, (ak_type[]){CACHE_TYPES, AK_NONE},
+                      "f16, bf16, fp8, q8_0, q4_0, q4_1, q5_0, q5_1 or iq4_nl");
+}
+
+static ak_type compute_type(const char *flag) {
+    return type_among(flag, (ak_type[]){AK_F32, AK_F16, AK_BF16, AK_INT8, AK_NONE}, "f32, f16, bf16 or int8");
 }
 
 static int32_t choice_of(const char *flag, const char *const *names, int32_t last, const char *expected) {
@@ -183,9 +197,9 @@ static void apply(options *o, int which, const char *flag) {
     case FLAG_KV_HEADS: s->kv_heads = whole_number(flag, 1); break;
     case FLAG_HEAD_SIZE: s->head_size = whole_number(flag, 1); break;
     case FLAG_VALUE_SIZE: s->value_size = whole_number(flag, 1); break;
-    case FLAG_TYPE: s->type = type_between(flag, AK_F32, AK_BF16); break;
-    case FLAG_CACHE_TYPE: s->k_type = type_between(flag, AK_F16, AK_Q4_0); break;
-    case FLAG_COMPUTE_TYPE: s->compute_type = type_between(flag, AK_F32, AK_BF16); break;
+    case FLAG_TYPE: s->type = float_type(flag); break;
+    case FLAG_CACHE_TYPE: s->k_type = cache_type(flag); break;
+    case FLAG_COMPUTE_TYPE: s->compute_type = compute_type(flag); break;
     case FLAG_PAGE_SIZE: s->page_size = whole_number(flag, 1); break;
     case FLAG_WINDOW:
         s->features |= CAUSAL | LEFT;

@@ -107,7 +107,7 @@ static void ssd(void **state) {
     a.final_states = (ak_tensor){0};
     for (version v = OLDER; v < VERSION_COUNT; v++) {
         if (expect_outcome(v, ak_ssd_scan(context, AS_VERSION(v, a, D)))) {
-            assert_true(ssd_result_error(&memory, &a, (ak_tensor){0}, 1) <= 1);
+            assert_true(ssd_result_error(&memory, &a, /*is_step=*/false, (ak_tensor){0}, 1) <= 1);
         }
     }
 }

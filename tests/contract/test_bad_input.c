@@ -110,6 +110,7 @@ static void bad_numbers(void **state) {
     REFUSED(a.causal_block = -3, "causal_block is -3");
     REFUSED(a.q_offset = INT32_MAX, "q_offset is 2147483647");
     REFUSED(a.compute_type = AK_Q8_0, "compute_type has type q8_0");
+    REFUSED(a.k.type = AK_INT8, "k has type int8");
     REFUSED(a.max_kv_length = -1, "max_kv_length is -1");
     REFUSED_WITH(WORKSPACE | MASK, a.workspace_size = 1, "workspace_size is 1");
 }
@@ -124,7 +125,8 @@ static void bad_indices(void **state) {
     REFUSED_WITH(KV_LENGTHS, ENTRY(kv_lengths, 0) = -1, "kv_lengths[0] is -1");
     REFUSED_PAGED(ENTRY(kv_lengths, 1) = 9, "kv_lengths[1] is 9");
     REFUSED_PAGED(ENTRY(page_table, 3) = 5, "page_table[1, 1] is 5");
-    REFUSED_PAGED(ENTRY(page_table, 0) = -1, "page_table[0, 0] is -1");
+    REFUSED_PAGED(ENTRY(page_table, 0) = -2, "page_table[0, 0] is -2");
+    if (!hides_pages()) REFUSED_PAGED(ENTRY(page_table, 0) = -1, "page_table[0, 0] is -1");
 }
 
 static void corrupt_entries(rng *r, const ak_tensor *table) {

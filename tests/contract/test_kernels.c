@@ -110,7 +110,7 @@ static bool try_ssd_scenario(ssd_scenario s) {
     ak_ssd_args args = make_ssd_call(&memory, s, SEED);
     ak_tensor states_before = ssd_states_before(&memory, &args);
     if (!was_accepted(arena_ssd(&memory, context, &args))) return false;
-    assert_true(ssd_result_error(&memory, &args, states_before, 1) <= 1);
+    assert_true(ssd_result_error(&memory, &args, args.states.data, states_before, 1) <= 1);
     return true;
 }
 

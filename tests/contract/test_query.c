@@ -46,7 +46,7 @@ static scenario random_attention(rng *r) {
     s.type = random_float_type(r);
     s.compute_type = random_chance(r, 15) ? random_float_type(r) : AK_NONE;
     s.k_type = s.type;
-    if (random_chance(r, 40)) s.k_type = (ak_type)random_int(r, AK_F16, s.backward ? AK_BF16 : AK_Q4_0);
+    if (random_chance(r, 40)) s.k_type = (ak_type)(s.backward ? PICK(r, AK_F16, AK_BF16) : PICK(r, CACHE_TYPES));
     s.v_type = s.k_type;
     if (!s.backward && !(s.features & PACKED_K)) s.page_size = PICK(r, 0, 0, 1, 16, 256);
     if (s.features & LEFT) s.window_left = PICK(r, 0, 128, 4096);

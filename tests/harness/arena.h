@@ -89,6 +89,11 @@ static inline double entry_or(const ak_tensor *t, int64_t i, double absent) {
     return t->data ? value_at(t, i, 0, 0, 0) : absent;
 }
 
+// Of a k_scale or v_scale of any rank, or 1 if it is not given.
+static inline double kv_scale_at(const ak_tensor *t, int64_t b, int64_t kv_head) {
+    return t->data && t->rank == 2 ? value_at(t, b, kv_head, 0, 0) : entry_or(t, kv_head, 1);
+}
+
 // For a tensor [..., heads, row_size].
 static inline int row_size(const ak_tensor *t) { return (int)t->shape[t->rank - 1]; }
 static inline int head_count(const ak_tensor *t) { return (int)t->shape[t->rank - 2]; }

@@ -23,6 +23,10 @@ char *query_row(const ak_attention_args *a, const ak_tensor *t, sequence s, int 
     return address_of(t, s.b, i, head, 0);
 }
 
+bool is_in_hidden_page(const ak_attention_args *a, int b, int j) {
+    return a->page_table.data && value_at(&a->page_table, b, j / a->k.shape[1], 0, 0) == -1;
+}
+
 char *key_row(const ak_attention_args *a, const ak_tensor *t, sequence s, int j, int kv_head) {
     if (a->page_table.data) {
         int64_t page_size = t->shape[1];

@@ -19,6 +19,7 @@ int kv_head_of(const ak_attention_args *args, int head);
 // Where row i of q, out or lse lies, and row j of k or v.
 char *query_row(const ak_attention_args *args, const ak_tensor *t, sequence s, int i, int head);
 char *key_row(const ak_attention_args *args, const ak_tensor *t, sequence s, int j, int kv_head);
+bool is_in_hidden_page(const ak_attention_args *args, int b, int j);
 
 // These structs are allocated in pairs, so that on_device has a place for the version that points at the device.
 ak_gradient_args *arena_gradients(arena *a);

@@ -87,7 +87,7 @@ static void read_key(key *to, const ak_attention_args *a, sequence s, int j, int
 
 // The key must be visible to the query.
 static pair pair_of(const ak_attention_args *a, sequence s, int kv_head, const query *q, const key *k) {
-    double scale = qk_scale(a, kv_head);
+    double scale = qk_scale(a, s.b, kv_head);
     score x = score_of(a, &s, q->at.head, q->at.i, k->j, product(&q->q, &k->k) * scale);
     if (x.value == -INFINITY) return (pair){0};
     double p = exp(x.value - q->lse);
@@ -95,7 +95,7 @@ static pair pair_of(const ak_attention_args *a, sequence s, int kv_head, const q
     double dp_magnitude = product_magnitude(&q->dout, &k->v) + fabs(dp);
 
     pair result;
-    result.weight = p * entry_or(&a->v_scale, kv_head, 1) * dropout_factor(a, s.b, q->at.head, q->at.i, k->j);
+    result.weight = p * kv_scale_at(&a->v_scale, s.b, kv_head) * dropout_factor(a, s.b, q->at.head, q->at.i, k->j);
     result.ds = result.weight * dp - p * q->delta;
     result.ds_magnitude = fabs(result.weight) * dp_magnitude + p * q->delta_magnitude;
     result.dqk = result.ds * x.slope * scale;

@@ -23,6 +23,13 @@ static ak_tensor make_per_head(builder *m, int heads, double low, double high) {
     return t;
 }
 
+// [heads], or as often [batch, heads].
+static ak_tensor make_kv_scale(builder *m, int heads, double low, double high) {
+    if (random_chance(&m->random, 50)) return make_per_head(m, heads, low, high);
+    ak_tensor values = make_per_head(m, m->s.batch * heads, low, high);
+    return ak_dense_tensor(values.data, AK_F32, SHAPE(m->s.batch, heads));
+}
+
 // Each random value repeats, sometimes for long enough to fill a tile.
 static ak_tensor make_per_token(builder *m, ak_type type, side of, token_values values) {
     const ak_tensor *rows = of == KEYS ? &m->args.k : &m->args.q;
@@ -53,10 +60,24 @@ static double random_bias(builder *m, int patch) {
     return random_int(&m->random, -64, 64) / 32.0;
 }
 
+// Neither 1 nor n, if n has another.
+static int64_t proper_divisor(builder *m, int64_t n) {
+    int64_t start = random_int(&m->random, 0, (int)n);
+    for (int64_t tries = 0; tries < n; tries++) {
+        int64_t divisor = (start + tries) % n;
+        if (divisor > 1 && n % divisor == 0) return divisor;
+    }
+    return n;
+}
+
 // A bias, or for AK_BOOL a mask: [batch, heads, queries, keys], of which any axis may broadcast.
 static ak_tensor make_per_pair(builder *m, ak_type type) {
     int64_t shape[] = {m->s.batch, m->s.q_heads, m->s.q_length, m->s.kv_length};
     for (int axis = 0; axis < 4; axis++) {
+        if (axis < 2 && has(m, BY_REMAINDER)) {
+            shape[axis] = proper_divisor(m, shape[axis]);
+            continue;
+        }
         if (random_chance(&m->random, axis < 2 ? 50 : 12)) shape[axis] = 1;
     }
     ak_tensor t = arena_tensor(m->arena, type, 4, shape);
@@ -116,8 +137,8 @@ void add_score_modifiers(builder *m) {
     if (has(m, ALIBI)) a->alibi_slopes = make_per_head(m, s->q_heads, 0, 0.125);
     if (has(m, SINKS)) a->sinks = make_per_head(m, s->q_heads, -2, 5);
     if (has(m, KV_SCALES)) {
-        a->k_scale = make_per_head(m, s->kv_heads, -0.4, 1.2);
-        a->v_scale = make_per_head(m, 1, 0.25, 2);
+        a->k_scale = make_kv_scale(m, s->kv_heads, -0.4, 1.2);
+        a->v_scale = make_kv_scale(m, random_chance(&m->random, 50) ? 1 : s->kv_heads, 0.25, 2);
     }
 
     if (has(m, SEGMENTS)) {

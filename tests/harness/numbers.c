@@ -20,27 +20,47 @@ static const format formats[] = {
     [AK_FP8_E4M3] = {.exponent_bits = 4, .mantissa_bits = 3},
 };
 
+// A block is an f16 scale, perhaps an f16 minimum, perhaps a fifth bit for each value, and then the codes.
+typedef struct block_format {
+    int bytes;
+    bool has_minimum, has_fifth_bits;
+    int zero_code;
+    double deviation; // of uniform codes
+} block_format;
+
+static const block_format block_formats[AK_INT8 + 1] = {
+    [AK_Q8_0] = {.bytes = 34, .deviation = 73.9},
+    [AK_Q4_0] = {.bytes = 18, .zero_code = 8, .deviation = 4.61},
+    [AK_Q4_1] = {.bytes = 20, .has_minimum = true, .deviation = 4.61},
+    [AK_Q5_0] = {.bytes = 22, .has_fifth_bits = true, .zero_code = 16, .deviation = 9.23},
+    [AK_Q5_1] = {.bytes = 24, .has_minimum = true, .has_fifth_bits = true, .deviation = 9.23},
+    [AK_IQ4_NL] = {.bytes = 18, .deviation = 67.3},
+};
+
 // Decoding by table and drawing from a pool keep the bench's large cases quick.
 static float decoded[AK_FP8_E4M3 + 1][CODE_COUNT];
 static uint32_t normal_pool[AK_FP8_E4M3 + 1][POOL_SIZE]; // each value is in the first bytes of its word
 
 const char *type_name(ak_type type) {
-    static const char *const names[] = {"none", "f32", "f16", "bf16", "fp8", "q8_0", "q4_0", "i32", "bool"};
+    static const char *const names[] = {"none", "f32",  "f16",  "bf16", "fp8",  "q8_0",   "q4_0",
+                                        "i32",  "bool", "q4_1", "q5_0", "q5_1", "iq4_nl", "int8"};
     return names[type];
 }
 
-bool is_quantised(int32_t type) { return type == AK_Q8_0 || type == AK_Q4_0; }
+bool is_quantised(int32_t type) {
+    return type >= 0 && type < (int32_t)COUNT(block_formats) && block_formats[type].bytes;
+}
 
 bool is_integer(int32_t type) { return type == AK_I32 || type == AK_BOOL; }
 
 int64_t bytes_of(ak_type type, int64_t count) {
-    static const int per_32_values[] = {[AK_F32] = 128, [AK_F16] = 64,  [AK_BF16] = 64, [AK_FP8_E4M3] = 32,
-                                        [AK_Q8_0] = 34, [AK_Q4_0] = 18, [AK_I32] = 128, [AK_BOOL] = 32};
-    return count * per_32_values[type] / 32;
+    static const int value_bytes[] = {
+        [AK_F32] = 4, [AK_F16] = 2, [AK_BF16] = 2, [AK_FP8_E4M3] = 1, [AK_I32] = 4, [AK_BOOL] = 1};
+    return is_quantised(type) ? count * block_formats[type].bytes / QUANT_BLOCK : count * value_bytes[type];
 }
 
 double type_tolerance(int32_t type) {
-    static const double tolerances[] = {[AK_F32] = 8e-6, [AK_F16] = 2e-3, [AK_BF16] = 1e-2};
+    static const double tolerances[] = {[AK_F32] = 8e-6, [AK_F16] = 2e-3, [AK_BF16] = 1e-2, [AK_INT8] = 1e-2};
     return tolerances[type];
 }
 
@@ -87,16 +107,22 @@ void encode(ak_type type, void *to, double x) {
     }
 }
 
-// A block is an f16 scale and then its codes. q4_0 has values 0 to 15 in the low nibbles, and 16 to 31 in the high
-// ones.
+// Values 0 to 15 are in the low nibbles, and 16 to 31 in the high ones.
 static double decode_quantised(ak_type type, const uint8_t *row, int i) {
+    static const int iq4_nl_levels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    block_format f = block_formats[type];
     int n = i % QUANT_BLOCK;
     const uint8_t *block = row + bytes_of(type, i - n);
-    const uint8_t *codes = block + 2;
     double scale = decoded[AK_F16][block[0] + 256 * block[1]];
-    if (type == AK_Q8_0) return scale * (int8_t)codes[n];
-    int nibble = n < 16 ? codes[n] % 16 : codes[n - 16] / 16;
-    return scale * (nibble - 8);
+    if (type == AK_Q8_0) return scale * (int8_t)block[2 + n];
+
+    const uint8_t *nibbles = block + f.bytes - 16;
+    int code = n < 16 ? nibbles[n] % 16 : nibbles[n - 16] / 16;
+    if (type == AK_IQ4_NL) return scale * iq4_nl_levels[code];
+    const uint8_t *fifth_bits = nibbles - 4;
+    if (f.has_fifth_bits && fifth_bits[n / 8] & 1 << n % 8) code += 16;
+    double minimum = f.has_minimum ? decoded[AK_F16][block[2] + 256 * block[3]] : 0;
+    return scale * (code - f.zero_code) + minimum;
 }
 
 void decode_row(ak_type type, const void *row, int count, double *values) {
@@ -123,10 +149,13 @@ void decode_row(ak_type type, const void *row, int count, double *values) {
 }
 
 bool is_rounded(ak_type type, const void *row, ak_type cache_type, const void *cache_row, int count, double scale) {
-    // Half a step of each type, relative to the largest magnitude. q4_0's far end is a whole step from its last code.
-    static const double half_steps[] = {
-        [AK_F32] = 0x1p-22,     [AK_F16] = 0x1p-11,           [AK_BF16] = 0x1p-8,
-        [AK_FP8_E4M3] = 0x1p-4, [AK_Q8_0] = 0.5 / 127 + 1e-3, [AK_Q4_0] = 1.0 / 8 + 1e-3};
+    // Half a step of each type, relative to the largest magnitude. In q4_0 and q5_0 the far end is a whole step
+    // from the last code. iq4_nl's steps are uneven, and its scale moves after the codes are chosen.
+    static const double half_steps[] = {[AK_F32] = 0x1p-22,           [AK_F16] = 0x1p-11,
+                                        [AK_BF16] = 0x1p-8,           [AK_FP8_E4M3] = 0x1p-4,
+                                        [AK_Q8_0] = 0.5 / 127 + 1e-3, [AK_Q4_0] = 1.0 / 8 + 1e-3,
+                                        [AK_Q4_1] = 1.0 / 15 + 2e-3,  [AK_Q5_0] = 1.0 / 16 + 1e-3,
+                                        [AK_Q5_1] = 1.0 / 31 + 2e-3,  [AK_IQ4_NL] = 0.2};
     const double smallest_normal_fp8 = 0x1p-6;
     int block_size = is_quantised(cache_type) ? QUANT_BLOCK : 1;
     double given[AK_MAX_HEAD_SIZE] = {0};
@@ -189,10 +218,13 @@ int random_int(rng *r, int low, int high) { return low + (int)(random_bits(r) % 
 bool random_chance(rng *r, int percent) { return random_int(r, 0, 99) < percent; }
 
 static void fill_random_blocks(rng *r, ak_type type, unsigned char *row, int count) {
-    double scale_divisor = type == AK_Q8_0 ? 8500 : 530; // which brings the values' deviation to about 1
+    block_format f = block_formats[type];
     for (int64_t i = 0; i < bytes_of(type, count); i++) row[i] = (unsigned char)random_bits(r);
     for (int i = 0; i < count; i += QUANT_BLOCK) {
-        encode(AK_F16, row + bytes_of(type, i), random_int(r, -200, 200) / scale_divisor);
+        unsigned char *block = row + bytes_of(type, i);
+        double scale = random_int(r, -200, 200) / (115 * f.deviation); // which brings the values' deviation to about 1
+        encode(AK_F16, block, scale);
+        if (f.has_minimum) encode(AK_F16, block + 2, -scale * random_int(r, 6, 9) * (f.has_fifth_bits ? 2 : 1));
     }
 }
 

@@ -7,14 +7,17 @@
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-enum { QUANT_BLOCK = 32 }; // the values that share one scale in q8_0 and q4_0
+enum { QUANT_BLOCK = 32 }; // the values that share one scale in ggml's types
+
+#define BLOCK_TYPES AK_Q8_0, AK_Q4_0, AK_Q4_1, AK_Q5_0, AK_Q5_1, AK_IQ4_NL
+#define CACHE_TYPES AK_F16, AK_BF16, AK_FP8_E4M3, BLOCK_TYPES
 
 const char *type_name(ak_type type);
 bool is_quantised(int32_t type);
 bool is_integer(int32_t type); // i32 or bool
 // The bytes of `count` values, or of the blocks that hold them.
 int64_t bytes_of(ak_type type, int64_t count);
-// The relative error that is allowed in a row of f32, f16 or bf16.
+// The relative error that is allowed in a row of f32, f16 or bf16, or from products of int8.
 double type_tolerance(int32_t type);
 
 void decode_row(ak_type type, const void *row, int count, double *values);

@@ -38,7 +38,7 @@ double tolerance(const ak_attention_args *a, ak_type result) {
 
 // S = Q K^T. A key that no row sees is not read, since its page may be freed.
 static void compute_scores(const ak_attention_args *a, sequence s, int kv_head, expected_row *rows, int count) {
-    double scale = qk_scale(a, kv_head);
+    double scale = qk_scale(a, s.b, kv_head);
     for (int j = 0; j < s.kv_length; j++) {
         double k[AK_MAX_HEAD_SIZE];
         bool has_key = false;
@@ -57,7 +57,7 @@ static void compute_scores(const ak_attention_args *a, sequence s, int kv_head, 
 // P = exp(S - row_max), and O = P V.
 static void accumulate_values(const ak_attention_args *a, sequence s, int kv_head, expected_row *rows, int count) {
     int size = row_size(&a->v);
-    double v_scale = entry_or(&a->v_scale, kv_head, 1);
+    double v_scale = kv_scale_at(&a->v_scale, s.b, kv_head);
     for (int j = 0; j < s.kv_length; j++) {
         double v[AK_MAX_HEAD_SIZE];
         double v_squares = 0;

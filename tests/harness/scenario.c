@@ -61,6 +61,11 @@ static int make_lengths(builder *m, batching how, ak_tensor *cu_seqlens, ak_tens
     return how.is_packed ? total + SPARE_PACKED_ROWS : how.max_length;
 }
 
+// Page 0 is never left in use, so that a kernel which clamps -1 reads NaN.
+static bool hides_page(builder *m, int page) {
+    return m->s.hidden_percent && (page == 0 || random_chance(&m->random, m->s.hidden_percent));
+}
+
 // Hands out shuffled pages, and returns how many there are. One is left over.
 static int make_page_table(builder *m) {
     int page_size = m->s.page_size;
@@ -80,7 +85,8 @@ static int make_page_table(builder *m) {
     for (int b = 0; b < m->s.batch; b++) {
         int length = (int)value_at(lengths, b, 0, 0, 0);
         for (int j = 0; j < length; j += page_size) {
-            encode(AK_I32, address_of(&m->args.page_table, b, j / page_size, 0, 0), order[next++]);
+            int page = order[next++];
+            encode(AK_I32, address_of(&m->args.page_table, b, j / page_size, 0, 0), hides_page(m, page) ? -1 : page);
         }
     }
     free(order);
@@ -129,6 +135,7 @@ static void fill_qkv(builder *m, sequence s) {
     }
     int first_kept = free_old_pages(m, s);
     for (int j = first_kept; j < s.kv_length; j++) {
+        if (is_in_hidden_page(a, s.b, j)) continue;
         for (int head = 0; head < m->s.kv_heads; head++) {
             fill_random(&m->random, m->s.k_type, key_row(a, &a->k, s, j, head), m->s.head_size);
             if (!has(m, V_IN_K)) fill_random(&m->random, m->s.v_type, key_row(a, &a->v, s, j, head), m->s.value_size);
@@ -172,6 +179,14 @@ static ak_tensor make_gradient_of(builder *m, const ak_tensor *t) {
     return make_rows(m, type, outer, (int)t->shape[t->rank - 3], head_count(t), row_size(t));
 }
 
+// dbias sums along axes of 1, but does not repeat by remainder.
+static ak_tensor make_dbias(builder *m) {
+    const int64_t *of_bias = m->args.bias.shape;
+    int batch = of_bias[0] == 1 ? 1 : m->s.batch;
+    int heads = of_bias[1] == 1 ? 1 : m->s.q_heads;
+    return arena_tensor(m->arena, AK_F32, SHAPE(batch, heads, of_bias[2], of_bias[3]));
+}
+
 static void add_gradients(builder *m, bool with_dlse) {
     ak_attention_args *a = &m->args;
     ak_gradient_args *g = arena_gradients(m->arena);
@@ -181,7 +196,7 @@ static void add_gradients(builder *m, bool with_dlse) {
     g->dv = make_gradient_of(m, &a->v);
     if (with_dlse) g->dlse = arena_tensor(m->arena, AK_F32, a->lse.rank, a->lse.shape);
     if (has(m, SINKS)) g->dsinks = arena_tensor(m->arena, AK_F32, SHAPE(m->s.q_heads));
-    if (has(m, BIAS)) g->dbias = arena_tensor(m->arena, AK_F32, 4, a->bias.shape);
+    if (has(m, BIAS)) g->dbias = make_dbias(m);
     for (int b = 0; b < m->s.batch; b++) {
         sequence s = sequence_at(a, b);
         for (int i = 0; i < s.q_length; i++) {
@@ -237,6 +252,7 @@ ak_attention_args make_call(arena *a, scenario s, uint64_t seed) {
         .has_window_right = has(&m, RIGHT),
         .chunk = s.chunk,
         .batch_invariant = has(&m, INVARIANT),
+        .broadcast_by_remainder = has(&m, BY_REMAINDER),
         .dropout = s.dropout,
         .seed = seed * UINT64_C(0x9e3779b97f4a7c15), // spread over both halves of Philox's key
     };

@@ -31,12 +31,13 @@ enum feature {
     KEY_LIMITS = 1 << 22,
     Q_POSITIONS = 1 << 23,
     KV_POSITIONS = 1 << 24,
-    KV_SCALES = 1 << 25,
-    WORKSPACE = 1 << 26, // the caller brings it
-    INVARIANT = 1 << 27, // batch_invariant
-    SPLASH = 1 << 28,    // a splash mask from a random tree of pieces
-    LISTED = 1 << 29,    // a block layout comes as counts and indices
-    FEATURE_COUNT = 30,
+    KV_SCALES = 1 << 25,    // given once, by head or by sequence
+    WORKSPACE = 1 << 26,    // the caller brings it
+    INVARIANT = 1 << 27,    // batch_invariant
+    SPLASH = 1 << 28,       // a splash mask from a random tree of pieces
+    LISTED = 1 << 29,       // a block layout comes as counts and indices
+    BY_REMAINDER = 1 << 30, // the batch and head axes of a bias or mask are any divisors
+    FEATURE_COUNT = 31,
 };
 
 enum layout_heads { FOR_EACH_HEAD, SHARED_BY_GROUP, SHARED_BY_ALL };
@@ -51,6 +52,7 @@ typedef struct scenario {
     unsigned features;
     ak_type type, k_type, v_type, compute_type;
     int window_left, window_right, causal_block, chunk, q_offset, page_size;
+    int hidden_percent; // of the pages, which become -1
     float scale, softcap;
     const int *q_lengths;  // in place of random ones
     const int *kv_lengths; // likewise

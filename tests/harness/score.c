@@ -11,6 +11,11 @@ static double per_token(const ak_tensor *t, int b, int start, int token, double 
     return t->rank == 1 ? value_at(t, start + token, 0, 0, 0) : value_at(t, b, token, 0, 0);
 }
 
+// An entry of a bias or a mask.
+static double per_pair(const ak_tensor *t, int b, int head, int i, int j) {
+    return value_at(t, b % t->shape[0], head % t->shape[1], i, j);
+}
+
 static double query_position(const ak_attention_args *a, const sequence *s, int i) {
     int alignment = a->align == AK_ALIGN_END ? s->kv_length - s->q_length : 0;
     return per_token(&a->q_positions, s->b, s->q_start, i, (double)i + a->q_offset + alignment);
@@ -37,14 +42,15 @@ bool is_visible(const ak_attention_args *a, const sequence *s, int head, int i, 
     if (per_token(&a->q_valid, s->b, s->q_start, i, 1) == 0) return false;
     if (per_token(&a->kv_valid, s->b, s->kv_start, j, 1) == 0) return false;
     if (j >= per_token(&a->key_limits, s->b, s->q_start, i, INFINITY)) return false;
+    if (is_in_hidden_page(a, s->b, j)) return false;
     if (!sparsity_allows(a, s->b, head, i, j)) return false;
-    if (a->mask.data && value_at(&a->mask, s->b, head, i, j) == 0) return false;
-    return !a->bias.data || value_at(&a->bias, s->b, head, i, j) != -INFINITY;
+    if (a->mask.data && per_pair(&a->mask, s->b, head, i, j) == 0) return false;
+    return !a->bias.data || per_pair(&a->bias, s->b, head, i, j) != -INFINITY;
 }
 
-double qk_scale(const ak_attention_args *a, int kv_head) {
+double qk_scale(const ak_attention_args *a, int b, int kv_head) {
     double softmax_scale = a->has_scale || a->scale != 0 ? a->scale : 1 / sqrt(row_size(&a->q));
-    return entry_or(&a->k_scale, kv_head, 1) * softmax_scale;
+    return kv_scale_at(&a->k_scale, b, kv_head) * softmax_scale;
 }
 
 score score_of(const ak_attention_args *a, const sequence *s, int head, int i, int j, double scaled_qk) {
@@ -54,7 +60,7 @@ score score_of(const ak_attention_args *a, const sequence *s, int head, int i, i
         result.value = a->softcap * capped;
         result.slope = 1 - capped * capped;
     }
-    if (a->bias.data) result.value += entry_or(&a->bias_scale, head, 1) * value_at(&a->bias, s->b, head, i, j);
+    if (a->bias.data) result.value += entry_or(&a->bias_scale, head, 1) * per_pair(&a->bias, s->b, head, i, j);
     if (a->alibi_slopes.data) {
         double distance = fabs(query_position(a, s, i) - key_position(a, s, j));
         result.value -= value_at(&a->alibi_slopes, head, 0, 0, 0) * distance;

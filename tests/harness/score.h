@@ -6,7 +6,7 @@
 bool is_visible(const ak_attention_args *args, const sequence *s, int head, int i, int j);
 
 // What multiplies q . k: the softmax scale and k_scale.
-double qk_scale(const ak_attention_args *args, int kv_head);
+double qk_scale(const ak_attention_args *args, int b, int kv_head);
 
 typedef struct score {
     double value; // softcap(scaled_qk) + bias_scale * bias - alibi_slope * distance

@@ -18,6 +18,7 @@ enum ssd_feature {
     SSD_FEATURE_COUNT = 11, // random tests draw the ones above by bit number
     STEP = 1 << 11,         // ak_ssd_step, not ak_ssd_scan
     KEEPS_EACH = 1 << 12,   // a step stores the state after each token
+    TWO_POOLS = 1 << 13,    // a step writes another pool, of a random type and layout
 };
 
 // Zero takes the default: one sequence, head and group; `type` for the other types, but f32 for the states.
@@ -43,4 +44,4 @@ ak_status arena_ssd(const arena *a, const ak_context *context, const ak_ssd_args
 double ssd_error(arena *a, const ak_ssd_args *args, int head_stride);
 // Its two halves, for a caller that makes the call itself.
 ak_tensor ssd_states_before(arena *a, const ak_ssd_args *args);
-double ssd_result_error(const arena *a, const ak_ssd_args *args, ak_tensor before, int head_stride);
+double ssd_result_error(const arena *a, const ak_ssd_args *args, bool is_step, ak_tensor before, int head_stride);

@@ -125,7 +125,8 @@ static void check_scan(head_check *h) {
 
 // The slot that holds the state after this token once the step is over, or -1.
 static int slot_after(const ak_ssd_args *a, int b, int token, int tokens) {
-    int default_slot = token + 1 == tokens ? index_or(&a->state_indices, b, 0, b) : -1;
+    int last_slot = a->states.data ? index_or(&a->state_indices, b, 0, b) : b;
+    int default_slot = token + 1 == tokens ? last_slot : -1;
     int slot = index_or(&a->final_state_indices, b, token, default_slot);
     for (int later = token + 1; later < tokens; later++) {
         if (index_or(&a->final_state_indices, b, later, -1) == slot) return -1;
@@ -150,7 +151,7 @@ static void check_step(head_check *h) {
                 compare_row(h, &a->out, row_of(&a->out, outer, inner, h->head), zeros, 0);
             } else {
                 check_token(h, outer, inner);
-                compare_state(h, &a->states, slot_after(a, b, token, tokens));
+                compare_state(h, a->states.data ? &a->states : &a->final_states, slot_after(a, b, token, tokens));
             }
         }
     }
@@ -162,7 +163,7 @@ static const ak_tensor *given_states(const ak_ssd_args *args) {
 
 ak_tensor ssd_states_before(arena *a, const ak_ssd_args *args) { return arena_copy(a, *given_states(args)); }
 
-double ssd_result_error(const arena *a, const ak_ssd_args *args, ak_tensor before, int head_stride) {
+double ssd_result_error(const arena *a, const ak_ssd_args *args, bool is_step, ak_tensor before, int head_stride) {
     double worst = 0;
 #pragma omp parallel for reduction(max : worst)
     for (int head = 0; head < (int)args->A.shape[0]; head += head_stride) {
@@ -172,7 +173,7 @@ double ssd_result_error(const arena *a, const ak_ssd_args *args, ak_tensor befor
                         .head_size = row_size(&args->x),
                         .state_size = row_size(&args->B)};
         h.state = malloc((size_t)(h.head_size * h.state_size) * sizeof *h.state);
-        if (args->states.data) {
+        if (is_step) {
             check_step(&h);
         } else {
             check_scan(&h);
@@ -192,5 +193,5 @@ double ssd_result_error(const arena *a, const ak_ssd_args *args, ak_tensor befor
 double ssd_error(arena *a, const ak_ssd_args *args, int head_stride) {
     ak_tensor before = ssd_states_before(a, args);
     must(arena_ssd(a, a->context, args));
-    return ssd_result_error(a, args, before, head_stride);
+    return ssd_result_error(a, args, args->states.data, before, head_stride);
 }

@@ -114,14 +114,34 @@ static ak_tensor state_pool(arena *a, rng *r, const ssd_scenario *s, int64_t slo
     return r ? arena_random_tensor(a, r, type, 4, shape) : arena_tensor(a, type, 4, shape);
 }
 
+// Memory is [slot][row][head].
+static ak_tensor second_pool(arena *a, rng *r, const ssd_scenario *s, int64_t slots) {
+    ak_type type = random_chance(r, 60) ? AK_F32 : (ak_type)random_int(r, AK_F16, AK_BF16);
+    ak_tensor t = arena_tensor(a, type, SHAPE(slots, s->heads, s->head_size, s->state_size));
+    t.stride[1] = t.stride[2];
+    t.stride[2] *= s->heads;
+    return t;
+}
+
+static void add_step_states(arena *a, rng *r, const ssd_scenario *s, int slots, ak_ssd_args *args) {
+    bool has_two_pools = s->features & TWO_POOLS;
+    int kept = s->features & KEEPS_EACH ? s->batch * s->length : 0;
+    if (has_two_pools) {
+        args->initial_states = state_pool(a, r, s, slots);
+        args->final_states = second_pool(a, r, s, kept ? kept + SPARE_SLOTS : s->batch);
+    } else {
+        args->states = state_pool(a, r, s, kept ? slots + kept + SPARE_SLOTS : slots);
+    }
+    int first_kept = has_two_pools ? 0 : slots;
+    if (kept) args->final_state_indices = random_slots(a, r, args->dt.rank - 1, args->dt.shape, kept, first_kept);
+}
+
 static void add_states(arena *a, rng *r, const ssd_scenario *s, ak_ssd_args *args) {
     bool has_indices = s->features & POOLS;
     int slots = has_indices ? s->batch + SPARE_SLOTS : s->batch;
     if (has_indices) args->state_indices = random_slots(a, r, SHAPE(s->batch), s->batch, 0);
     if (s->features & STEP) {
-        int kept = s->features & KEEPS_EACH ? s->batch * s->length : 0;
-        args->states = state_pool(a, r, s, kept ? slots + kept + SPARE_SLOTS : slots);
-        if (kept) args->final_state_indices = random_slots(a, r, args->dt.rank - 1, args->dt.shape, kept, slots);
+        add_step_states(a, r, s, slots, args);
         return;
     }
     if (s->features & (INITIAL | POOLS | IN_PLACE)) args->initial_states = state_pool(a, r, s, slots);

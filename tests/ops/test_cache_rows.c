@@ -70,6 +70,8 @@ static void check(scenario s, padding pad, enum padded_tensors which, int seed) 
 }
 
 static const ak_type cache_types[] = {AK_F16, AK_BF16, AK_FP8_E4M3, AK_Q8_0, AK_Q4_0};
+// A GPU reads these value by value, however their rows lie, so together they count as one more choice.
+static const ak_type rarer_types[] = {AK_Q4_1, AK_Q5_0, AK_Q5_1, AK_IQ4_NL};
 static const int head_sizes[] = {64, 96, 128, 192, 256, 576};
 static const int page_sizes[] = {0, 16};
 
@@ -80,21 +82,27 @@ static size_t next_digit(size_t *number, size_t choices) {
     return digit;
 }
 
+static ak_type next_type(size_t *number, rng *r) {
+    size_t digit = next_digit(number, COUNT(cache_types) + 1);
+    return digit < COUNT(cache_types) ? cache_types[digit] : rarer_types[random_int(r, 0, COUNT(rarer_types) - 1)];
+}
+
 // The lengths give whole subtiles of 16 keys and a partial one, in more than one KV tile.
 static void every_type_size_and_padding(void **state) {
     const int kv_lengths[] = {83, 16};
     for (int n = first_case;; n += case_step) {
         size_t number = (size_t)n;
+        rng r = {(uint64_t)n};
         padding pad = paddings[next_digit(&number, COUNT(paddings))];
         scenario s = {.batch = 2, .q_length = 1, .q_heads = 4, .kv_heads = 2, .features = KV_LENGTHS};
         s.kv_lengths = kv_lengths;
         s.head_size = head_sizes[next_digit(&number, COUNT(head_sizes))];
-        s.k_type = cache_types[next_digit(&number, COUNT(cache_types))];
-        s.v_type = cache_types[next_digit(&number, COUNT(cache_types))];
+        s.k_type = next_type(&number, &r);
+        s.v_type = next_type(&number, &r);
         s.page_size = page_sizes[next_digit(&number, COUNT(page_sizes))];
         bool is_long = next_digit(&number, 2);
         if (number > 0) break;
-        if (is_long && !is_quantised(s.k_type)) continue;
+        if (is_long && s.k_type != AK_Q8_0 && s.k_type != AK_Q4_0) continue;
 
         s.kv_length = is_long ? TMA_CAPACITY : kv_lengths[0];
         s.type = s.k_type == AK_BF16 || s.v_type == AK_BF16 ? AK_BF16 : AK_F16;
@@ -102,7 +110,7 @@ static void every_type_size_and_padding(void **state) {
             s.value_size = 512;
             if (s.k_type == s.v_type) s.features |= V_IN_K;
         }
-        check(s, pad, (enum padded_tensors)PICK(&(rng){(uint64_t)n}, PADS_K, PADS_V, PADS_BOTH, PADS_BOTH), n);
+        check(s, pad, (enum padded_tensors)PICK(&r, PADS_K, PADS_V, PADS_BOTH, PADS_BOTH), n);
     }
 }
 

@@ -46,6 +46,7 @@ static const scenario cases[] = {
     CASE("sinks", 1, 200, 100, 8, 1, 64, 64, CAUSAL | SINKS | LSE),
     CASE("bias", 2, 300, 650, 4, 2, 128, 128, BIAS | BIAS_SCALE | LSE),
     CASE("causal bias", 1, 400, 500, 4, 1, 128, 128, CAUSAL_BIAS | WORKSPACE),
+    CASE("repeating bias and mask", 4, 70, 450, 12, 3, 64, 64, BIAS | MASK | BY_REMAINDER | LSE),
     CASE("mask", 2, 300, 650, 2, 1, 64, 64, MASK | LSE),
     CASE("segments", 2, 600, 600, 2, 2, 128, 128, CAUSAL | SEGMENTS | LSE),
     CASE("padding", 3, 300, 500, 2, 1, 64, 64, Q_VALID | KV_VALID | SINKS | LSE),
@@ -64,6 +65,12 @@ static const scenario cases[] = {
     CASE("pages", 3, 200, 500, 4, 2, 128, 128, CAUSAL | KV_LENGTHS | PACKED_Q, .page_size = 16),
     CASE("pages of one", 2, 140, 300, 2, 1, 64, 64, CAUSAL | KV_LENGTHS, .page_size = 1),
     CASE("freed pages", 3, 130, 900, 2, 1, 128, 128, CAUSAL | LEFT, .window_left = 70, .page_size = 24),
+    CASE("hidden pages", 3, 140, 900, 4, 2, 128, 128, CAUSAL | KV_LENGTHS | LSE, .page_size = 48, .hidden_percent = 30),
+    CASE("hidden pages of one", 2, 140, 300, 2, 1, 64, 64, LSE, .k_type = AK_Q8_0, .page_size = 1, .hidden_percent = 5),
+    CASE("every page hidden", 2, 70, 300, 2, 1, 64, 64, LSE, .page_size = 16, .hidden_percent = 100),
+    CASE("decode, hidden pages", 3, 2, 2500, 8, 4, 128, 128, CAUSAL | KV_LENGTHS | LSE, .page_size = 256,
+         .hidden_percent = 40),
+    CASE("decode, hidden pages of one", 2, 1, 900, 8, 4, 80, 80, 0, .page_size = 1, .hidden_percent = 50),
     CASE("decode", 5, 1, 3000, 8, 2, 128, 128, CAUSAL | KV_LENGTHS | SINKS | LSE),
     CASE("decode, many sequences", 150, 1, 300, 4, 2, 64, 64, KV_LENGTHS | Q_LENGTHS | LSE, .page_size = 16),
     CASE("decode, one head", 1, 1, 30000, 1, 1, 80, 80, LSE),
@@ -73,6 +80,11 @@ static const scenario cases[] = {
     CASE("decode, fp8", 2, 1, 1500, 8, 2, 128, 128, KV_SCALES | KV_LENGTHS, .k_type = AK_FP8_E4M3, .page_size = 16),
     CASE("decode, q8_0", 2, 2, 1500, 8, 2, 128, 128, CAUSAL | KV_LENGTHS, .k_type = AK_Q8_0),
     CASE("decode, q4_0", 2, 1, 1500, 3, 3, 256, 192, KV_LENGTHS | LSE, .k_type = AK_Q4_0),
+    CASE("decode, q4_1 and q5_0", 2, 2, 700, 8, 2, 128, 128, CAUSAL | KV_LENGTHS, .k_type = AK_Q4_1, .v_type = AK_Q5_0),
+    CASE("decode, q5_1 and iq4_nl", 2, 1, 700, 3, 3, 96, 64, LSE, .k_type = AK_Q5_1, .v_type = AK_IQ4_NL,
+         .page_size = 16),
+    CASE("decode, int8 products", 2, 3, 700, 8, 2, 128, 128, CAUSAL | LSE, .k_type = AK_Q8_0, .compute_type = AK_INT8),
+    CASE("decode, repeating bias", 6, 2, 700, 8, 2, 64, 64, BIAS | BY_REMAINDER),
     CASE("decode, mixed types", 1, 1, 900, 8, 1, 64, 64, CAUSAL_BIAS, .k_type = AK_Q8_0, .v_type = AK_F16,
          .compute_type = AK_F16),
     CASE("decode, MLA", 3, 2, 700, 32, 1, 576, 512, CAUSAL | V_IN_K | KV_LENGTHS, .page_size = 64),
@@ -83,6 +95,9 @@ static const scenario cases[] = {
          .k_type = AK_Q8_0, .page_size = 16, .q_lengths = mixed),
     CASE("fp8 cache", 2, 70, 300, 4, 2, 128, 128, CAUSAL | KV_SCALES, .k_type = AK_FP8_E4M3),
     CASE("quantised cache", 2, 70, 300, 4, 2, 96, 64, CAUSAL, .k_type = AK_Q8_0, .v_type = AK_Q4_0),
+    CASE("q5_0 and q4_1 cache", 2, 70, 300, 4, 2, 128, 128, CAUSAL, .k_type = AK_Q5_0, .v_type = AK_Q4_1),
+    CASE("iq4_nl and q5_1 cache", 2, 70, 300, 4, 2, 64, 64, CAUSAL | INVARIANT, .k_type = AK_IQ4_NL, .v_type = AK_Q5_1),
+    CASE("int8 products", 1, 70, 300, 4, 2, 64, 64, CAUSAL | LSE, .k_type = AK_Q4_0, .compute_type = AK_INT8),
     CASE("f16 products", 1, 200, 300, 4, 1, 128, 128, CAUSAL_BIAS, .k_type = AK_F16, .compute_type = AK_F16),
     CASE("f32 products", 1, 70, 140, 2, 1, 64, 64, CAUSAL | F32_OUT, .compute_type = AK_F32),
 };
@@ -91,6 +106,7 @@ static bool one_type_each; // the emulator is slow, so there the cases take the 
 
 static void matches_float64(void **state) {
     const scenario *given = *state;
+    if (given->hidden_percent && !hides_pages()) skip();
     uint64_t index = (uint64_t)(given - cases);
     EACH_FLOAT (type) {
         if (one_type_each && (index + type) % 3 != 0) continue;

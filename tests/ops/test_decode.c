@@ -157,7 +157,8 @@ static void batch_mates_change_no_bit(void **state) {
 
 static void dispatch_picks_the_decode_kernel(void **state) {
     EACH_FLOAT (type) {
-        for (ak_type cache = AK_F16; cache <= AK_Q4_0; cache++) {
+        const ak_type caches[] = {CACHE_TYPES};
+        for (size_t n = 0; n < COUNT(caches); n++) {
             scenario s = {.batch = 2,
                           .q_length = 1,
                           .kv_length = 300,
@@ -165,7 +166,7 @@ static void dispatch_picks_the_decode_kernel(void **state) {
                           .kv_heads = 2,
                           .head_size = 128,
                           .type = type,
-                          .k_type = cache,
+                          .k_type = caches[n],
                           .page_size = 16};
             ak_attention_args a = make_call(&memory, s, 1);
             assert_non_null(strstr(kernel_for(&a), "decode"));

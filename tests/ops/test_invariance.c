@@ -92,6 +92,8 @@ static ak_attention_args sequence_alone(ak_attention_args a, int b) {
     KEEP_SEQUENCE(b, &a.q_lengths, &a.kv_lengths, &a.page_table, &a.bias, &a.mask);
     keep_entries(&a.cu_seqlens_q, b, 2);
     keep_entries(&a.cu_seqlens_k, b, 2);
+    if (a.k_scale.rank == 2) KEEP_SEQUENCE(b, &a.k_scale);
+    if (a.v_scale.rank == 2) KEEP_SEQUENCE(b, &a.v_scale);
     if (!a.cu_seqlens_q.data) {
         KEEP_SEQUENCE(b, &a.q, &a.out, &a.lse, &g->dout, &g->dlse, &g->dq);
         KEEP_SEQUENCE(b, &a.q_positions, &a.q_segment_ids, &a.q_valid, &a.key_limits);
@@ -159,7 +161,8 @@ static scenario random_scenario(rng *r) {
     for (int bit = 0; bit < FEATURE_COUNT; bit++) {
         if (random_chance(r, percent)) s.features |= 1u << bit;
     }
-    s.features &= ~(unsigned)WORKSPACE; // its size depends on the threads
+    s.features &= ~(unsigned)WORKSPACE;    // its size depends on the threads
+    s.features &= ~(unsigned)BY_REMAINDER; // sequence_alone takes entry b of a bias
     if (random_chance(r, 50)) s.features |= CAUSAL;
     if (random_chance(r, 40)) s.features |= LEFT;
     if (random_chance(r, 40)) s.features |= SPLASH;
@@ -176,6 +179,7 @@ static scenario random_scenario(rng *r) {
     if (random_chance(r, 10)) s.dropout = 0.3f;
     s.backward = random_chance(r, 15);
     if (!s.backward && !(s.features & PACKED_K) && random_chance(r, 30)) s.page_size = PICK(r, 1, 7, 16, 256);
+    if (s.page_size && random_chance(r, 30) && hides_pages()) s.hidden_percent = 20;
     return s;
 }
 

@@ -4,14 +4,18 @@
 
 static int rounds;
 
+static ak_type cache_type(rng *r, const scenario *s) {
+    bool has_whole_blocks = s->head_size % QUANT_BLOCK == 0 && s->value_size % QUANT_BLOCK == 0;
+    if (has_whole_blocks && random_chance(r, 50)) return (ak_type)PICK(r, BLOCK_TYPES);
+    return (ak_type)PICK(r, AK_F16, AK_BF16, AK_FP8_E4M3);
+}
+
 static void choose_types(rng *r, scenario *s) {
     s->type = (ak_type)PICK(r, AK_F32, AK_F16, AK_BF16, AK_BF16);
     if (random_chance(r, 75)) return;
-    bool has_whole_blocks = s->head_size % QUANT_BLOCK == 0 && s->value_size % QUANT_BLOCK == 0;
-    ak_type last = has_whole_blocks ? AK_Q4_0 : AK_FP8_E4M3;
-    s->k_type = (ak_type)random_int(r, AK_F16, last);
-    if (!(s->features & V_IN_K) && random_chance(r, 50)) s->v_type = (ak_type)random_int(r, AK_F16, last);
-    s->compute_type = (ak_type)random_int(r, AK_NONE, AK_BF16);
+    s->k_type = cache_type(r, s);
+    if (!(s->features & V_IN_K) && random_chance(r, 50)) s->v_type = cache_type(r, s);
+    s->compute_type = (ak_type)PICK(r, AK_NONE, AK_F32, AK_F16, AK_BF16, AK_INT8);
 }
 
 static void choose_sizes(rng *r, scenario *s) {
@@ -48,6 +52,7 @@ static void choose_options(rng *r, scenario *s) {
     if (random_chance(r, percent)) s->q_offset = random_int(r, -40, 40);
     if (random_chance(r, percent)) s->softcap = (float)random_int(r, 1, 30);
     if (!(s->features & PACKED_K) && random_chance(r, 30)) s->page_size = PICK(r, 1, 4, 7, 16, 16, 48, 256);
+    if (s->page_size && random_chance(r, 30) && hides_pages()) s->hidden_percent = PICK(r, 2, 30, 90);
     if (random_chance(r, percent + 10)) {
         s->q_block = PICK(r, 1, 7, 64, 128);
         s->kv_block = PICK(r, 16, 48, 64, 128);

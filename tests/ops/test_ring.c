@@ -110,7 +110,7 @@ static scenario random_ring(rng *r, sharding how) {
     }
     s.features &= ~not_in_a_ring;
     s.type = (ak_type)random_int(r, AK_F32, AK_BF16);
-    s.k_type = (ak_type)PICK(r, AK_NONE, AK_NONE, AK_NONE, AK_Q8_0);
+    s.k_type = (ak_type)PICK(r, AK_NONE, AK_NONE, AK_NONE, AK_NONE, AK_Q8_0, AK_Q5_1);
     if (s.features & LEFT) s.window_left = random_int(r, 0, 99);
     s.chunk = PICK(r, 0, 0, 0, 70);
     s.causal_block = PICK(r, 0, 0, 0, 30);

@@ -24,9 +24,11 @@ static void rows_reach_their_slots_and_no_others(void **state) {
     enum { TOKENS = 5, HEADS = 2, PAGES = 3, HEAD_SIZE = 96, VALUE_SIZE = 32 };
     const double slots[TOKENS] = {9, -1, 0, 11, 4};
     const double k_scales[HEADS] = {0.5, 3};
+    const ak_type caches[] = {AK_F32, CACHE_TYPES};
     EACH_FLOAT (type) {
-        for (ak_type k_type = AK_F32; k_type <= AK_Q4_0; k_type++) {
-            ak_type v_type = AK_Q4_0 + AK_F32 - k_type; // the same types, backwards
+        for (size_t n = 0; n < COUNT(caches); n++) {
+            ak_type k_type = caches[n];
+            ak_type v_type = caches[COUNT(caches) - 1 - n];
             ak_cache_args a = {0};
             a.k = arena_random_tensor(&memory, &(rng){1}, type, SHAPE(TOKENS, HEADS, HEAD_SIZE));
             a.v = arena_random_tensor(&memory, &(rng){2}, type, SHAPE(TOKENS, HEADS, VALUE_SIZE));
@@ -49,6 +51,20 @@ static void rows_reach_their_slots_and_no_others(void **state) {
     }
 }
 
+static void each_sequence_has_its_own_scales(void **state) {
+    enum { BATCH = 3, HEADS = 2 };
+    const double scales[BATCH * HEADS] = {0.5, 3, 0.01, 7, -1, 0.2};
+    ak_cache_args a = {.k = arena_random_tensor(&memory, &(rng){1}, AK_F32, SHAPE(BATCH, 1, HEADS, 32)),
+                       .k_cache = arena_tensor(&memory, AK_FP8_E4M3, SHAPE(1, PAGE_SIZE, HEADS, 32)),
+                       .slots = tensor_of(AK_I32, SHAPE(BATCH, 1), VALUES(0, 1, 2)),
+                       .k_scale = tensor_of(AK_F32, SHAPE(BATCH, HEADS), scales)};
+    must(write_cache(a));
+    ak_tensor rows = ak_dense_tensor(a.k.data, AK_F32, SHAPE(BATCH, HEADS, 32));
+    for (int n = 0; n < BATCH * HEADS; n++)
+        expect_stored(&rows, n / HEADS, &a.k_cache, n / HEADS, n % HEADS, scales[n]);
+    assert_true(is_wiped(&memory, &a.k_cache));
+}
+
 // K alone, into a cache of one slot.
 static ak_cache_args one_row(ak_type cache, const double *values) {
     return (ak_cache_args){.k = tensor_of(AK_F32, SHAPE(1, 1, 1, 32), values),
@@ -57,17 +73,27 @@ static ak_cache_args one_row(ak_type cache, const double *values) {
 }
 
 static void large_values_saturate(void **state) {
-    const double largest[] = {[AK_F16] = 65504,
-                              [AK_BF16] = 0x1.fep127,
-                              [AK_FP8_E4M3] = 448,
-                              [AK_Q8_0] = 127 * 65504.0,
-                              [AK_Q4_0] = 8 * 65504.0};
-    for (ak_type cache = AK_F16; cache <= AK_Q4_0; cache++) {
+    const struct {
+        ak_type cache;
+        double least, zero; // what -3.4e38 and 0 become
+    } cases[] = {
+        {AK_F16, -65504, 0},
+        {AK_BF16, -0x1.fep127, 0},
+        {AK_FP8_E4M3, -448, 0},
+        {AK_Q8_0, -127 * 65504.0, 0},
+        {AK_Q4_0, -8 * 65504.0, 0},
+        {AK_Q5_0, -16 * 65504.0, 0},
+        {AK_Q4_1, -65504, -65504 + 15 * 4368},
+        {AK_Q5_1, -65504, -65504 + 31 * 2114},
+        {AK_IQ4_NL, -127 * 65504.0, 65504},
+    };
+    for (size_t n = 0; n < COUNT(cases); n++) {
+        ak_type cache = cases[n].cache;
         ak_cache_args a = one_row(cache, (double[32]){-3.4e38});
         must(write_cache(a));
         double stored[32];
         decode_row(cache, a.k_cache.data, 32, stored);
-        assert_true(stored[0] == -largest[cache] && stored[1] == 0);
+        assert_true(stored[0] == cases[n].least && stored[1] == cases[n].zero);
     }
 }
 
@@ -178,6 +204,7 @@ static void bad_merges_write_nothing(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(rows_reach_their_slots_and_no_others),
+        TEST(each_sequence_has_its_own_scales),
         TEST(large_values_saturate),
         TEST(blocks_round_as_ggml_does),
         TEST(bad_writes_change_nothing),

@@ -10,7 +10,11 @@ static int rounds;
 
 static void check(ssd_scenario s, uint64_t seed) {
     ak_ssd_args a = make_ssd_call(&memory, s, seed);
-    double error = ssd_error(&memory, &a, 1);
+    bool is_step = s.features & STEP;
+    ak_tensor before = ssd_states_before(&memory, &a);
+    ak_ssd_args device_args = ssd_on_device(&memory, a);
+    must(ON_DEVICE(&memory, is_step ? ak_ssd_step(context, &device_args) : ak_ssd_scan(context, &device_args)));
+    double error = ssd_result_error(&memory, &a, is_step, before, 1);
     if (!(error <= 1)) {
         fail_msg("seed %d: %g times the allowed error (%s B%d T%d H%d/%d P%d N%d, chunks of %d, features %#x)",
                  (int)seed, error, type_name(s.type), s.batch, s.length, s.heads, s.groups, s.head_size, s.state_size,
@@ -44,6 +48,7 @@ static ssd_scenario random_scenario(rng *r) {
         s.features |= STEP;
         if (random_chance(r, 50)) s.features |= KEEPS_EACH;
         s.length = PICK(r, 1, 1, 2, 16);
+        if (random_chance(r, 50)) s.features |= TWO_POOLS;
     }
     return s;
 }

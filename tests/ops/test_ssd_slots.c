@@ -67,6 +67,57 @@ static void overlapping_pools_of_any_layout_are_copied(void **state) {
     expect_same_as_from_a_copy(a);
 }
 
+static void expect_refused_step(ak_ssd_args a, const char *words) {
+    a = ssd_on_device(&memory, a);
+    expect_message(ON_DEVICE(&memory, ak_ssd_step(checked_context, &a)), AK_INVALID, words);
+}
+
+static void a_step_with_two_pools_is_checked(void **state) {
+    ssd_scenario s = {.batch = SLOTS,
+                      .length = 1,
+                      .heads = HEADS,
+                      .head_size = SIZE,
+                      .state_size = SIZE,
+                      .features = STEP | TWO_POOLS | KEEPS_EACH,
+                      .type = AK_F32};
+    const ak_ssd_args valid = make_ssd_call(&memory, s, SEED_WITHOUT_WORKSPACE);
+    ak_ssd_args a = valid;
+    a.final_states = a.initial_states;
+    expect_refused_step(a, "final_states overlaps initial_states");
+    a.final_states = (ak_tensor){0};
+    expect_refused_step(a, "final_states is missing");
+
+    a = valid;
+    a.states = random_pool(SLOTS);
+    expect_refused_step(a, "states is given with initial_states or final_states");
+
+    a = valid;
+    a.final_state_indices = (ak_tensor){0};
+    a.final_states.shape[0] = 1;
+    expect_refused_step(a, "final_states has 1 slots; expected 2 or more");
+
+    memset(valid.final_state_indices.data, 0, SLOTS * sizeof(int32_t));
+    expect_refused_step(valid, "final_state_indices gives slot 0 to sequences 0 and 1");
+    assert_true(is_wiped(&memory, &valid.out) && is_wiped(&memory, &valid.final_states));
+}
+
+// As the beams of a search do.
+static void sequences_of_a_step_may_read_one_slot(void **state) {
+    ssd_scenario s = {.batch = SLOTS,
+                      .length = 1,
+                      .heads = HEADS,
+                      .head_size = SIZE,
+                      .state_size = SIZE,
+                      .features = STEP | TWO_POOLS | POOLS,
+                      .type = AK_F32};
+    ak_ssd_args a = make_ssd_call(&memory, s, SEED_WITHOUT_WORKSPACE);
+    for (int b = 0; b < SLOTS; b++) ((int32_t *)a.state_indices.data)[b] = 1;
+    ak_tensor before = ssd_states_before(&memory, &a);
+    ak_ssd_args device_args = ssd_on_device(&memory, a);
+    must(ON_DEVICE(&memory, ak_ssd_step(checked_context, &device_args)));
+    assert_true(ssd_result_error(&memory, &a, /*is_step=*/true, before, 1) <= 1);
+}
+
 // ---- Large batches ----
 
 // A quarter of it is still more than a GPU's scan searches for final states.
@@ -143,10 +194,9 @@ static void a_step_checks_many_slots(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(adjacent_pools_need_no_copy),
-        TEST(overlapping_pools_of_any_layout_are_copied),
-        TEST(chunk_tables_in_any_order),
-        TEST(a_step_checks_many_slots),
+        TEST(adjacent_pools_need_no_copy),      TEST(overlapping_pools_of_any_layout_are_copied),
+        TEST(a_step_with_two_pools_is_checked), TEST(sequences_of_a_step_may_read_one_slot),
+        TEST(chunk_tables_in_any_order),        TEST(a_step_checks_many_slots),
     };
     return RUN_TESTS(tests);
 }

@@ -82,6 +82,7 @@ AK_INLINE ak_key_info ak_key_info_at(const ak_attention *p, const ak_sequence *s
     int32_t b = sequence->index;
     int32_t token = sequence->kv.start + j;
     ak_key_info key = {j, ak_int_at(&p->kv_tables.positions, b, token, j), ak_segment_at(&p->kv_tables, b, token)};
+    if (ak_is_in_hidden_page(p, b, j)) key.segment = -1;
     return key;
 }
 
@@ -111,5 +112,7 @@ AK_INLINE bool ak_has_positions(const ak_attention *p) {
 AK_INLINE bool ak_has_query_tables(const ak_attention *p) {
     return ak_has_token_tables(&p->q_tables) || p->key_limits.data;
 }
+
+AK_INLINE bool ak_has_key_tables(const ak_attention *p) { return ak_has_token_tables(&p->kv_tables) || p->hidden_row; }
 
 AK_INLINE bool ak_has_bias_or_mask(const ak_attention *p) { return p->bias.data || p->mask.data; }

@@ -58,6 +58,7 @@ typedef struct ak_attention {
     ak_table page_table; // [batch][entry]
     int32_t pages;
     ak_divisor page_size;
+    const char *hidden_row; // zeros, which stand for each row of a page of -1. NULL where no such page is in use
 
     float scale, softcap;
     ak_table bias_scale, alibi_slopes, sinks; // [head]
@@ -100,10 +101,16 @@ AK_INLINE int32_t ak_page_at(const ak_attention *p, int32_t b, int32_t entry) {
     return ak_clamp(ak_int_at(&p->page_table, b, entry, 0), 0, p->pages - 1);
 }
 
+// Whether key j lies in a page of -1.
+AK_INLINE bool ak_is_in_hidden_page(const ak_attention *p, int32_t b, int32_t j) {
+    return p->hidden_row && ak_int_at(&p->page_table, b, ak_divide(j, p->page_size), 0) < 0;
+}
+
 // Row j of a sequence's k or v.
 AK_INLINE const char *ak_key_row(const ak_attention *p, const ak_rows *rows, const ak_sequence *sequence, int32_t j,
                                  int32_t head) {
     if (!p->page_table.data) return ak_row(rows, sequence->index, sequence->kv.start + j, head);
+    if (ak_is_in_hidden_page(p, sequence->index, j)) return p->hidden_row;
     int32_t page = ak_page_at(p, sequence->index, ak_divide(j, p->page_size));
     return ak_row(rows, page, ak_remainder(j, p->page_size), head);
 }

@@ -218,8 +218,24 @@ static void run_wave(forward_call *forward) {
     ak_run_ranges(forward->call, heads, ak_grain_size(partial_bytes / heads), combine_heads, forward);
 }
 
+// Most page tables hide nothing, and kernels then need not look at the page of every key to classify a tile.
+static bool has_hidden_pages(const ak_attention *p) {
+    if (!p->page_table.data) return false;
+    for (int32_t b = 0; b < p->batch; b++) {
+        ak_sequence sequence = ak_sequence_at(p, b);
+        ak_range keys = ak_visible_keys_of_sequence(p, &sequence);
+        int64_t end = ak_ceil_div(keys.end, p->page_size.value);
+        for (int32_t entry = keys.begin / p->page_size.value; entry < end; entry++) {
+            if (ak_int_at(&p->page_table, b, entry, 0) < 0) return true;
+        }
+    }
+    return false;
+}
+
 ak_status ak_launch_forward(const ak_kernel *kernel, const ak_call *call, const void *problem) {
+    static const float zeros[AK_MAX_HEAD_SIZE]; // in every cache type
     ak_attention p = *(const ak_attention *)problem;
+    if (has_hidden_pages(&p)) p.hidden_row = (const char *)zeros;
     forward_call forward = {
         .call = call, .problem = &p, .plan = ak_plan_forward(kernel, call->device, &p), .sgemm = ak_sgemm_of(kernel)};
     forward.schedules = (ak_sequence_schedule *)(call->workspace + forward.plan.schedules_offset);

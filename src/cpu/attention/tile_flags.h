@@ -35,7 +35,7 @@ static inline int classify_tokens(const ak_attention_task *task, const query_row
     const ak_attention *p = task->problem;
     ak_key_bounds bounds = ak_bounds_of_key(ak_key_info_at(p, &task->sequence, keys.end - 1));
     // Without a table for the keys, the two ends tell all.
-    int32_t end = ak_has_token_tables(&p->kv_tables) ? keys.end - 1 : keys.begin + 1;
+    int32_t end = ak_has_key_tables(p) ? keys.end - 1 : keys.begin + 1;
     for (int32_t j = keys.begin; j < end; j++)
         bounds = ak_join_key_bounds(bounds, ak_bounds_of_key(ak_key_info_at(p, &task->sequence, j)));
     return ak_classify_tile(&rows->bounds, &bounds);

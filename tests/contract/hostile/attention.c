@@ -9,7 +9,7 @@ static scenario small_scenario(trial *t) {
     s.backward = one_in(t, 4);
     s.batch = 1 + choose(t, 3);
     s.kv_heads = 1 + choose(t, 2);
-    s.q_heads = s.kv_heads * ONE_OF(t, int, 1, 2, 5);
+    s.q_heads = s.kv_heads * ONE_OF(t, int, 1, 2, 6);
     s.q_length = ONE_OF(t, int, 1, 1, 4, 9, 20, 70);
     s.kv_length = ONE_OF(t, int, 6, 19, 67, 140, 530);
     if (s.q_length * s.kv_length > 3000) { // to keep the trial quick
@@ -20,10 +20,12 @@ static scenario small_scenario(trial *t) {
     s.value_size = ONE_OF(t, int, 8, s.head_size, s.head_size, s.head_size);
     s.type = any_float(t);
     bool may_quantise = !s.backward && s.value_size % QUANT_BLOCK == 0;
-    if (may_quantise && one_in(t, 2)) s.k_type = ONE_OF(t, ak_type, AK_F16, AK_BF16, AK_FP8_E4M3, AK_Q8_0, AK_Q4_0);
+    if (may_quantise && one_in(t, 2)) s.k_type = ONE_OF(t, ak_type, CACHE_TYPES);
+    if (s.k_type && one_in(t, 4)) s.compute_type = AK_INT8;
     s.features = some_features(t, FEATURE_COUNT) & ~(unsigned)WORKSPACE;
     s.features |= ONE_OF(t, unsigned, 0, CAUSAL, PACKED, Q_LENGTHS | KV_LENGTHS);
     if (!s.backward && !(s.features & PACKED_K)) s.page_size = ONE_OF(t, int, 0, 0, 5, 16);
+    if (s.page_size && one_in(t, 4)) s.hidden_percent = 30;
     if (one_in(t, 4)) {
         s.q_block = ONE_OF(t, int, 3, 64);
         s.kv_block = ONE_OF(t, int, 16, 48);
@@ -89,10 +91,10 @@ static void mutate_call(trial *t, ak_attention_args *a, ak_team *team, ak_ring_a
         .outputs = LIST(ak_tensor, &a->out, &a->lse, &g->dq, &g->dk, &g->dv, &g->dsinks, &g->dbias),
         .ints = LIST(int32_t, &a->max_q_length, &a->max_kv_length, &a->has_scale, &a->compute_type, &a->align,
                      &a->q_offset, &a->causal, &a->causal_block, &a->window_left, &a->has_window_left, &a->window_right,
-                     &a->has_window_right, &a->chunk, &a->batch_invariant, &a->reserved, &layout->q_block,
-                     &layout->kv_block, &g->reproducible, &team->index, &team->count, &transport->rank,
-                     &transport->size, &ring->shared_queries, &ring->q_spans[0].start, &ring->q_spans[0].length,
-                     &ring->kv_spans[0].start, &ring->kv_spans[0].length),
+                     &a->has_window_right, &a->chunk, &a->batch_invariant, &a->reserved, &a->broadcast_by_remainder,
+                     &a->reserved_2, &layout->q_block, &layout->kv_block, &g->reproducible, &team->index, &team->count,
+                     &transport->rank, &transport->size, &ring->shared_queries, &ring->q_spans[0].start,
+                     &ring->q_spans[0].length, &ring->kv_spans[0].start, &ring->kv_spans[0].length),
         .floats = LIST(float, &a->scale, &a->softcap, &a->dropout),
     };
     mutate(t, fields);

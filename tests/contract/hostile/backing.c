@@ -22,7 +22,7 @@ static int values_per_element(const ak_tensor *x) { return is_quantised(x->type)
 
 // From the first byte to the last, leaving out one axis. Infinite where the view makes no sense.
 static double extent_in_bytes(const ak_tensor *x, int skipped_axis) {
-    if (x->type < AK_F32 || x->type > AK_BOOL || x->rank < 1 || x->rank > AK_MAX_RANK) return INFINITY;
+    if (x->type < AK_F32 || x->type >= AK_INT8 || x->rank < 1 || x->rank > AK_MAX_RANK) return INFINITY;
     double bytes = (double)bytes_of((ak_type)x->type, values_per_element(x));
     for (int axis = 0; axis < x->rank; axis++) {
         if (x->shape[axis] < 0 || x->shape[axis] > INT32_MAX) return INFINITY;

@@ -30,10 +30,11 @@ static bool is_written(const arena *a, const ak_tensor *rows, const ak_tensor *c
         int slot = slot_of(slots, n / heads);
         if (slot < 0) continue;
         int64_t head = n % heads;
+        int64_t b = leading == 2 ? n / heads / rows->shape[1] : 0;
         char *stored = row_at(cache, 2, slot * heads + head);
         bool is_right = is_contested(slots, count / heads, slot) ||
                         is_rounded((ak_type)rows->type, row_at(rows, leading, n), (ak_type)cache->type, stored,
-                                   row_size(cache), entry_or(scale, head, 1));
+                                   row_size(cache), kv_scale_at(scale, b, head));
         if (!is_right) return false;
         wipe_row(cache, stored);
     }
@@ -41,13 +42,13 @@ static bool is_written(const arena *a, const ak_tensor *rows, const ak_tensor *c
 }
 
 static ak_tensor any_cache(trial *t) {
-    ak_type type = ONE_OF(t, ak_type, AK_F32, AK_F16, AK_BF16, AK_FP8_E4M3, AK_Q8_0, AK_Q4_0);
+    ak_type type = ONE_OF(t, ak_type, AK_F32, CACHE_TYPES);
     return arena_tensor(&t->arena, type, SHAPE(PAGES, PAGE_SIZE, HEADS, HEAD_SIZE));
 }
 
 void try_cache(trial *t) {
     static const int64_t padded_shape[] = {BATCH, TOKENS, HEADS, HEAD_SIZE};
-    static const float k_scales[HEADS] = {0.5f, 1, 3};
+    static const float k_scales[BATCH * HEADS] = {0.5f, 1, 3, 2, 0.25f, 5};
     bool is_packed = one_in(t, 2);
     int32_t rank = is_packed ? 3 : 4;
     const int64_t *shape = is_packed ? padded_shape + 1 : padded_shape;
@@ -57,8 +58,10 @@ void try_cache(trial *t) {
     a.k_cache = any_cache(t);
     a.v_cache = any_cache(t);
     a.slots = random_integers(t, AK_I32, rank - 2, shape, -2, PAGES * PAGE_SIZE - 1);
-    a.k_scale = arena_tensor(&t->arena, AK_F32, SHAPE(HEADS));
-    memcpy(a.k_scale.data, k_scales, sizeof k_scales);
+    bool scales_by_sequence = !is_packed && one_in(t, 2);
+    a.k_scale = scales_by_sequence ? arena_tensor(&t->arena, AK_F32, SHAPE(BATCH, HEADS))
+                                   : arena_tensor(&t->arena, AK_F32, SHAPE(HEADS));
+    memcpy(a.k_scale.data, k_scales, (size_t)buffer_of(&t->arena, a.k_scale.data)->bytes);
     mutate(t, (mutable_fields){.struct_sizes = LIST(uint64_t, &a.struct_size),
                                .inputs = LIST(ak_tensor, &a.k, &a.v, &a.slots, &a.k_scale),
                                .outputs = LIST(ak_tensor, &a.k_cache, &a.v_cache)});

@@ -63,7 +63,7 @@ static void mutate_view(trial *t, tensor_list *all) {
         make_dense(x);
         break;
     case TYPE:
-        x->type = choose(t, 12) - 1;
+        x->type = choose(t, AK_INT8 + 4) - 1;
         make_dense(x);
         break;
     case RANK: x->rank = choose(t, 8) - 1; break;

@@ -13,6 +13,7 @@ static ssd_scenario small_scenario(trial *t) {
     s.state_size = ONE_OF(t, int, 9, 16, 32);
     s.features = some_features(t, SSD_FEATURE_COUNT);
     s.features |= ONE_OF(t, unsigned, 0, 0, POOLS, RAGGED, STEP | POOLS, STEP | KEEPS_EACH);
+    if (s.features & STEP && one_in(t, 2)) s.features |= TWO_POOLS;
     s.length = s.features & STEP ? ONE_OF(t, int, 1, 4) : ONE_OF(t, int, 11, 70);
     s.chunk_size = ONE_OF(t, int, 0, 8, 64);
     return s;
@@ -53,5 +54,5 @@ void try_ssd(trial *t) {
     const ak_ssd_args *passed = as_passed(t, &a);
     bool accepted = is_step ? ATTEMPT(t, ak_ssd_step, passed) : ATTEMPT(t, ak_ssd_scan, passed);
     if (!accepted || t->inexact) return;
-    expect_close(t, ssd_result_error(&t->arena, &a, before, 1), "the reference's recurrence");
+    expect_close(t, ssd_result_error(&t->arena, &a, is_step, before, 1), "the reference's recurrence");
 }

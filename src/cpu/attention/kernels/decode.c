@@ -264,8 +264,8 @@ static void run(const ak_attention_task *task, char *scratch) {
     }
     ak_range task_keys = keys_of_tiles(task, tiles, task->kv_heads * tile_count);
 
-    kv_iterator k = {.tensor = &p->k, .size = p->head_size};
-    kv_iterator v = {.tensor = &p->v, .size = p->value_size};
+    kv_iterator k = {.tensor = &p->k, .size = p->head_size, .hidden_row = p->hidden_row};
+    kv_iterator v = {.tensor = &p->v, .size = p->value_size, .hidden_row = p->hidden_row};
     k.padded_rows = scratch_alloc(&scratch, padded_rows_bytes(p->head_size));
     v.padded_rows = scratch_alloc(&scratch, padded_rows_bytes(p->value_size));
     ak_range keys = block_from(p, task_keys.begin, task_keys);

@@ -25,7 +25,8 @@ AK_INLINE size_t channel_block_offset(int32_t type, unsigned block) {
 typedef struct kv_iterator {
     const ak_rows *tensor;
     int size;
-    float *padded_rows; // room for a block as floats, used where `size` is no multiple of CHANNEL_BLOCK
+    const char *hidden_row; // the problem's, which serves every head
+    float *padded_rows;     // room for a block as floats, used where `size` is no multiple of CHANNEL_BLOCK
     const char *current[DECODE_BLOCK_KEYS];
     const char *next[DECODE_BLOCK_KEYS];
 } kv_iterator;
@@ -66,7 +67,8 @@ static void init_kv_rows(kv_rows *to, const kv_iterator *iterator, int head, int
     const char *const *next = is_last_head ? iterator->next : iterator->current;
     int64_t next_offset = is_last_head ? 0 : head_offset + tensor->head_stride;
     for (int j = 0; j < DECODE_BLOCK_KEYS; j++) {
-        to->rows[j] = iterator->current[j] + head_offset;
+        const char *row = iterator->current[j];
+        to->rows[j] = row == iterator->hidden_row ? row : row + head_offset;
         int stream_start = j % PREFETCH_STREAMS * (DECODE_BLOCK_KEYS / PREFETCH_STREAMS);
         to->l2_prefetch[j] = next[stream_start + j / PREFETCH_STREAMS] + next_offset;
     }
