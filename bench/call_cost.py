@@ -5,6 +5,7 @@ On a GPU the kernels are shorter than their launches, so the queue never fills a
 """
 
 import argparse
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import attnkit
 
 CALLS_IN_A_ROUND = 20
+LAYERS = 16  # as in a Llama of 1B parameters
 
 Call = Callable[[], object]
 
@@ -66,23 +68,36 @@ def drop_in_pair(device: str) -> list[Call]:
     return [lambda: ours(q, k, v), lambda: scaled_dot_product_attention(q, k, v)]
 
 
-def layer_pair(device: str) -> list[Call]:
-    """What a layer of Transformers calls under "attnkit" and under "sdpa", in decode with GQA."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+def transformers_pair(device: str, layers: int | None, padded: bool = False) -> list[Call]:
+    """Decode with GQA under "attnkit" and "sdpa": one layer's call, or a forward pass's mask and so many layers."""
+    from transformers import AttentionInterface, AttentionMaskInterface
 
-    from attnkit.transformers._layer import attention
-    from attnkit.transformers._mask import create_mask
+    import attnkit.transformers
 
     module: Any = torch.nn.Module()
     module.is_causal = True
     module.num_key_value_groups = 2
     dtype = dtype_on(device)
-    q, k, v = [torch.randn(1, heads, n, 64, device=device, dtype=dtype) for heads, n in ((4, 1), (2, 16), (2, 16))]
-    mask = create_mask(batch_size=1, q_length=1, kv_length=16, q_offset=15, dtype=dtype, device=device)
-    return [
-        lambda: attention(module, q, k, v, mask, dropout=0.0, scaling=0.125, use_cache=True),
-        lambda: sdpa_attention_forward(module, q, k, v, None, dropout=0.0, scaling=0.125, use_cache=True),
-    ]
+    q, k, v = [torch.randn(2, heads, n, 64, device=device, dtype=dtype) for heads, n in ((4, 1), (2, 16), (2, 16))]
+    valid = (torch.arange(16) >= torch.tensor([[0], [5]])).to(device) if padded else None
+    request = {"batch_size": 2, "q_length": 1, "kv_length": 16, "q_offset": 15, "dtype": dtype, "device": q.device}
+
+    def timed(name: str) -> Call:
+        attention = AttentionInterface()[name]
+        create_mask = functools.partial(AttentionMaskInterface()[name], attention_mask=valid, **request)
+        ready_mask = create_mask()
+
+        @torch.no_grad()
+        def forward_pass() -> None:
+            mask = create_mask()
+            for _ in range(layers or 0):
+                attention(module, q, k, v, mask, dropout=0.0, scaling=0.125, use_cache=True)
+
+        if layers is None:
+            return lambda: attention(module, q, k, v, ready_mask, dropout=0.0, scaling=0.125, use_cache=True)
+        return forward_pass
+
+    return [timed(attnkit.transformers.NAME), timed("sdpa")]
 
 
 def main() -> None:
@@ -90,7 +105,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--threads", type=int, default=1, help="CPU threads of both")
-    parser.add_argument("--transformers", action="store_true", help="also time a layer's call in Transformers")
+    parser.add_argument("--transformers", action="store_true", help="also time Transformers' layers and masks")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     cases = {
@@ -102,7 +117,9 @@ def main() -> None:
         "decode, drop-in": drop_in_pair(args.device),
     }
     if args.transformers:
-        cases["decode, Transformers"] = layer_pair(args.device)
+        cases["Transformers, a layer"] = transformers_pair(args.device, None)
+        cases[f"a mask and {LAYERS} layers"] = transformers_pair(args.device, LAYERS)
+        cases["the same, padded"] = transformers_pair(args.device, LAYERS, padded=True)
     print(f"{'µs on the host':24}{'attnkit':>9}{'SDPA':>9}{'ratio':>9}")
     for name, calls in cases.items():
         ours, theirs = microseconds(calls, args.device, args.rounds)

@@ -1,6 +1,7 @@
 """Every call as a PyTorch operator: traced, compiled, transformed and changed in place."""
 
 import io
+import os
 import subprocess
 import sys
 
@@ -205,18 +206,22 @@ assert "torch" not in sys.modules
 import torch
 x = torch.randn(2, 9, 2, 16, device=sys.argv[1])
 cache = torch.zeros_like(x)
+slots = torch.arange(18, device=x.device).view(2, 9)
 
-def decode(x, cache):
-    attnkit.write_cache(x, None, cache, None, torch.arange(18, device=x.device).view(2, 9))
+def decode(x, cache, slots):
+    attnkit.write_cache(x, None, cache, None, slots)
     return attnkit.flash_attention(x, cache, cache, causal=True)
 
-compiled = torch.compile(decode, fullgraph=True)(x, cache)
+compiled = torch.compile(decode, fullgraph=True)(x, cache, slots)
+assert torch._inductor.metrics.generated_kernel_count == 0, "the cache was copied"
 assert torch.equal(cache, x) and torch.equal(compiled, attnkit.flash_attention(x, x, x, causal=True))
 """
 
 
 def test_the_first_call_is_inside_inductor(device):
-    subprocess.run([sys.executable, "-c", FIRST_CALL, device], check=True)
+    """The graph holds only our operators, so Inductor needs no compiler. Its pool of workers would take minutes."""
+    settings = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
+    subprocess.run([sys.executable, "-c", FIRST_CALL, device], check=True, env=os.environ | settings)
 
 
 def test_traces_hold_the_call():

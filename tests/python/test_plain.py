@@ -2,6 +2,8 @@
 
 import contextlib
 import sys
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import attnkit
 from attnkit import _attention
 from attnkit.torch import _plain
-from attnkit.torch._plain import HEAD_MAJOR_INPUTS, HEAD_MAJOR_OUT_MEMORY, HEAD_MAJOR_OUT_SHAPE, attend_plainly
+from attnkit.torch._plain import AS_SDPA, HEAD_MAJOR, WITHOUT_GQA, attend_plainly
 
 BATCH, TOKENS, HEADS, SIZE = 2, 16, 4, 32
 
@@ -86,30 +88,63 @@ def test_both_paths_give_the_same_bits(device, dtype, case):
         torch.testing.assert_close(*gradients)
 
 
-@pytest.mark.parametrize("shape", [0, HEAD_MAJOR_OUT_SHAPE])
-@pytest.mark.parametrize("memory", [0, HEAD_MAJOR_OUT_MEMORY])
-def test_head_major_forms(device, shape, memory):
+@pytest.mark.parametrize("is_contiguous", [False, True])
+@pytest.mark.parametrize("as_sdpa", [0, AS_SDPA])
+def test_head_major_forms(device, as_sdpa, is_contiguous):
     q, k, v = inputs(device)
     v = v[..., :8]
-    out = attend_plainly(*(x.transpose(1, 2) for x in (q, k, v)), {}, HEAD_MAJOR_INPUTS | shape | memory)
-    token_major = out.transpose(1, 2) if shape else out
+    query, key, value = (x.transpose(1, 2) for x in (q, k, v))
+    out = attend_plainly(query.contiguous() if is_contiguous else query, key, value, {}, HEAD_MAJOR | as_sdpa)
+    token_major = out.transpose(1, 2) if as_sdpa else out
     assert torch.equal(token_major, general(q, k, v, {}))
-    assert (token_major.transpose(1, 2) if memory else token_major).is_contiguous()
+    assert (out if is_contiguous else token_major).is_contiguous()
+
+
+def test_what_pytorch_refuses_is_not_plain_for_sdpa(device):
+    q, k, v = (x.transpose(1, 2) for x in inputs(device))
+    assert attend_plainly(q, k, v.half(), {}, HEAD_MAJOR) is not None
+    assert attend_plainly(q, k, v.half(), {}, HEAD_MAJOR | AS_SDPA) is None
+    assert attend_plainly(q, k, v, {}, HEAD_MAJOR | AS_SDPA | WITHOUT_GQA) is None
 
 
 def test_a_workspace_from_pytorch():
-    """The CPU takes the way of a GPU."""
-    attend, plan = _plain._plan(-1, 1)
+    """The CPU takes the way of a GPU, in both passes."""
+    plan = _plain._plan(-1, 1)
     dtypes = []
 
-    def new_tensor(shape, strides, dtype):
+    def empty_strided(shape, strides, dtype):
         dtypes.append(dtype)
-        return plan.new_tensor(shape, strides, dtype)
+        return plan.allocator.empty_strided(shape, strides, dtype)
 
-    with_query = plan._replace(query=_attention.FORWARD.entry_with_workspace.query, new_tensor=new_tensor)
-    q, k, v = inputs("cpu")
-    assert torch.equal(attend(with_query, q, k, v, {}, 0, 0), general(q, k, v, {"threads": 1}))
-    assert dtypes == [torch.float32, torch.bool]
+    as_on_a_gpu = plan._replace(
+        forward=_attention.FORWARD.entry_with_workspace,
+        backward=_attention.BACKWARD.entry_with_workspace,
+        allocator=plan.allocator._replace(empty_strided=empty_strided),
+    )
+    q, k, v = inputs("cpu", True)
+    dout = torch.randn_like(q)
+    expected = general(q, k, v, {"threads": 1})
+    with mock.patch.object(_plain, "_plan", return_value=as_on_a_gpu):
+        out = attend_plainly(q, k, v, {})
+        gradients = torch.autograd.grad(out, (q, k, v), dout)
+    assert torch.equal(out, expected)
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, (q, k, v), dout))
+    assert dtypes == [torch.float32] * 2 + [torch.bool] + [torch.float32] * 3 + [torch.bool]
+
+
+@pytest.mark.parametrize("change", ["dout with strides of 0", "a second derivative", "a dispatch mode"])
+def test_other_backward_passes_take_the_general_path(device, change):
+    q, k, v = inputs(device, True)
+    dout = torch.ones_like(q)
+    out = attend_plainly(q, k, v, {})
+    with mock.patch.object(_plain, "dispatch", wraps=_plain.dispatch) as dispatch:
+        expected = torch.autograd.grad(out, (q, k, v), dout, retain_graph=True)
+        assert not dispatch.called
+        dout = dout[:1, :1, :1, :1].expand_as(dout) if change == "dout with strides of 0" else dout
+        with Mode() if change == "a dispatch mode" else contextlib.nullcontext():
+            gradients = torch.autograd.grad(out, (q, k, v), dout, create_graph=change == "a second derivative")
+        assert dispatch.called
+    torch.testing.assert_close(gradients, expected)
 
 
 class Subclass(torch.Tensor):
@@ -129,6 +164,7 @@ OTHER_TENSORS = {
     "rank 3": lambda x: x[0],
     "meta": lambda x: x.to("meta"),
     "sparse": torch.Tensor.to_sparse,
+    "nested": torch.nested.as_nested_tensor,
     "float64": torch.Tensor.double,
     "int32": torch.Tensor.int,
     "NumPy": lambda x: x.cpu().numpy(),
@@ -136,6 +172,7 @@ OTHER_TENSORS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("position", range(3))
 @pytest.mark.parametrize("change", OTHER_TENSORS)
 def test_other_tensors_take_the_general_path(device, change, position):
@@ -205,10 +242,14 @@ def test_the_backward_pass_has_the_options_of_the_forward_one(device):
         loss.backward()
 
 
-def test_no_reference_leaks(device):
-    q, k, v = inputs(device)
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_no_reference_leaks(device, requires_grad):
+    q, k, v = inputs(device, requires_grad)
     valid = torch.nn.Parameter(torch.ones(BATCH, TOKENS, dtype=torch.bool, device=device), requires_grad=False)
     before = [sys.getrefcount(x) for x in (q, k, v, valid)]
     out = attend_plainly(q, k, v, {"kv_valid": valid, "window": (3, 3)})
+    results = [out, *(torch.autograd.grad(out, (q, k, v), out.detach()) if requires_grad else ())]
+    references = [weakref.ref(x) for x in results]
+    del out, results
+    assert all(reference() is None for reference in references)
     assert [sys.getrefcount(x) for x in (q, k, v, valid)] == before
-    assert sys.getrefcount(out) == 2

@@ -17,7 +17,7 @@ from ._header import Backend
 from ._kinds import INTEGER, FieldBytes, Kind, Rows
 from ._values import integer
 
-_MAX_STRUCT_BYTES = 8192  # as in launch.c
+_MAX_STRUCT_BYTES = 8192  # as in call.h
 _NO_OFFSET = -1
 _CPU = -1  # what Tensor.get_device() gives there
 _DLPACK_DEVICE_TYPES = {Backend.CPU: 1, Backend.CUDA: 2, Backend.HIP: 10}

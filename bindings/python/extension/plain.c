@@ -1,26 +1,48 @@
-// A plain attention call from end to end: it stores the arguments, makes the results and calls the library.
+// The two passes of a plain attention call: each stores the arguments, makes the results and calls the library.
 //
 // attnkit/torch/_plain.py is the only caller, and says what is plain. Nothing here words an error: a call that is not
 // plain, or that the library refuses, returns None and takes the general path.
-#include "values.h"
+#include "call.h"
+#include "new_tensor.h"
 
 // ---- What _plain.py passes ----
 
-enum { CALL_PLAN, CALL_Q, CALL_K, CALL_V, CALL_OPTIONS, CALL_FORM, CALL_STREAM };
-enum { PLAN_TARGET, PLAN_FUNCTION, PLAN_QUERY, PLAN_NEW_TENSOR, PLAN_DTYPES, PLAN_READY, PLAN_READ, PLAN_PLACES };
-enum { HEAD_MAJOR_INPUTS = 1, HEAD_MAJOR_OUT_SHAPE = 2, HEAD_MAJOR_OUT_MEMORY = 4, WITH_LSE = 8 };
+enum { PLAN_TARGET, PLAN_FORWARD, PLAN_BACKWARD, PLAN_ALLOCATOR, PLAN_READY, PLAN_READ, PLAN_REQUIRES_GRAD };
+enum { HEAD_MAJOR = 1, AS_SDPA = 2, WITHOUT_GQA = 4, GRAD_ENABLED = 8 };
 
 enum { BATCH_AXIS, TOKEN_AXIS, HEAD_AXIS, CHANNEL_AXIS, PADDED_RANK };
+enum { MAX_NEW_TENSORS = 4 }; // dq, dk, dv and a workspace
 
 typedef struct plain_call {
+    call_state base;
+    ak_attention_args *args; // in base.bytes
     PyObject *plan;
-    call_target target;
     long long form;
-    ak_attention_args args;
-    PyObject *out; // these three are NULL until they are made
-    PyObject *lse;
-    PyObject *workspace;
+    // In a call that autograd records, dicts of the options' arguments that are tensors, and of the others. Else NULL.
+    PyObject *tables;
+    PyObject *constants;
+    int new_count;
+    PyObject *new_tensors[MAX_NEW_TENSORS]; // the results, and then any workspace
 } plain_call;
+
+static void begin_plain_call(plain_call *call, PyObject *plan, int entry, PyObject *stream) {
+    begin_call(&call->base, PyTuple_GetItem(plan, entry), PyTuple_GetItem(plan, PLAN_TARGET));
+    call->args = (ak_attention_args *)call->base.bytes;
+    call->args->stream = PyLong_AsVoidPtr(stream);
+    call->plan = plan;
+    call->form = 0;
+    call->tables = NULL;
+    call->constants = NULL;
+    call->new_count = 0;
+}
+
+// What Python gets: `result`, or None if there is neither that nor an exception.
+static PyObject *end_plain_call(plain_call *call, PyObject *result) {
+    Py_DecRef(call->tables);
+    Py_DecRef(call->constants);
+    for (int n = 0; n < call->new_count; n++) Py_DecRef(call->new_tensors[n]);
+    return result || PyErr_Occurred() ? result : Py_BuildValue("");
+}
 
 static void swap_tokens_and_heads(ak_tensor *tensor) {
     ak_tensor before = *tensor;
@@ -30,7 +52,19 @@ static void swap_tokens_and_heads(ak_tensor *tensor) {
     tensor->stride[HEAD_AXIS] = before.stride[TOKEN_AXIS];
 }
 
-// ---- Arguments. Each function is false if the call is not plain. ----
+static bool has_one_type(const ak_attention_args *args) {
+    return args->k.type == args->q.type && args->v.type == args->q.type;
+}
+
+// ---- Arguments. Each `store_` function is false if the call is not plain. ----
+
+static bool needs_gradient(const plain_call *call, PyObject *tensor) {
+    if (!(call->form & GRAD_ENABLED)) return false;
+    PyObject *requires_grad = PyObject_GetAttr(tensor, PyTuple_GetItem(call->plan, PLAN_REQUIRES_GRAD));
+    bool is_required = !requires_grad || !Py_IsFalse(requires_grad);
+    Py_DecRef(requires_grad);
+    return is_required;
+}
 
 static bool store_input(plain_call *call, ak_tensor *field, PyObject *value) {
     field_place place = {
@@ -40,26 +74,46 @@ static bool store_input(plain_call *call, ak_tensor *field, PyObject *value) {
         .types = ~0,
         .has_dense_rows = true,
     };
-    if (!store_value(&call->target, (char *)field, &place, value)) return false;
-    if (call->form & HEAD_MAJOR_INPUTS && field->rank == PADDED_RANK) swap_tokens_and_heads(field);
+    if (!store_value(&call->base.target, (char *)field, &place, value)) return false;
+    if (call->form & HEAD_MAJOR && field->rank == PADDED_RANK) swap_tokens_and_heads(field);
     return true;
 }
 
-static bool store_argument(plain_call *call, PyObject *name, PyObject *value) {
-    PyObject *bytes = PyDict_GetItem(PyTuple_GetItem(call->plan, PLAN_PLACES), name);
-    if (!bytes) return false;
-    field_place place = read_place(bytes);
-    return store_value(&call->target, (char *)&call->args, &place, value);
+static bool store_inputs(plain_call *call, PyObject *q, PyObject *k, PyObject *v) {
+    ak_attention_args *args = call->args;
+    if (!store_input(call, &args->q, q) || args->q.rank != PADDED_RANK) return false;
+    if (args->q.type != AK_F32 && args->q.type != AK_F16 && args->q.type != AK_BF16) return false;
+    if (!store_input(call, &args->k, k) || !store_input(call, &args->v, v)) return false;
+
+    // The library takes these, and PyTorch does not.
+    if (call->form & AS_SDPA && !has_one_type(args)) return false;
+    if (call->form & WITHOUT_GQA && args->k.shape[HEAD_AXIS] != args->q.shape[HEAD_AXIS]) return false;
+
+    if (!needs_gradient(call, q) && !needs_gradient(call, k) && !needs_gradient(call, v)) return true;
+    if (call->form & HEAD_MAJOR || PyErr_Occurred()) return false;
+    call->tables = PyDict_New();
+    call->constants = PyDict_New();
+    return call->tables && call->constants;
 }
 
-// Python reads the option, into a dict of the arguments that it stands for.
-static bool read_option(plain_call *call, PyObject *name, PyObject *value) {
-    PyObject *arguments = PyObject_CallFunctionObjArgs(PyTuple_GetItem(call->plan, PLAN_READ), name, value, NULL);
-    bool is_plain = arguments && !Py_IsNone(arguments);
+static bool store_argument(plain_call *call, PyObject *name, PyObject *value) {
+    PyObject *field = field_named(&call->base, name);
+    if (!field) return false;
+    field_place place = place_of(field);
+    if (!store_value(&call->base.target, call->base.bytes, &place, value)) return false;
+    bool is_tensor = place.storage == STORE_TENSOR;
+    if (is_tensor && needs_gradient(call, value)) return false;
+    return !call->tables || PyDict_SetItem(is_tensor ? call->tables : call->constants, name, value) == 0;
+}
+
+static bool store_each(plain_call *call, PyObject *dict, bool (*store)(plain_call *, PyObject *, PyObject *)) {
     Py_ssize_t position = 0;
-    while (is_plain && PyDict_Next(arguments, &position, &name, &value)) is_plain = store_argument(call, name, value);
-    Py_DecRef(arguments);
-    return is_plain;
+    PyObject *name;
+    PyObject *value;
+    while (PyDict_Next(dict, &position, &name, &value)) {
+        if (!store(call, name, value)) return false;
+    }
+    return true;
 }
 
 static bool store_option(plain_call *call, PyObject *name, PyObject *value) {
@@ -69,144 +123,110 @@ static bool store_option(plain_call *call, PyObject *name, PyObject *value) {
     PyObject *class = PyObject_Type(value);
     bool is_ready = class == ready_class;
     Py_DecRef(class);
-    return is_ready ? store_argument(call, name, value) : read_option(call, name, value);
+    if (is_ready) return store_argument(call, name, value);
+
+    // Python reads the option, into a dict of the arguments that it stands for.
+    PyObject *arguments = PyObject_CallFunctionObjArgs(PyTuple_GetItem(call->plan, PLAN_READ), name, value, NULL);
+    bool is_plain = arguments && !Py_IsNone(arguments) && store_each(call, arguments, store_argument);
+    Py_DecRef(arguments);
+    return is_plain;
 }
 
-static bool store_arguments(plain_call *call, PyObject *const *parameters) {
-    ak_attention_args *args = &call->args;
-    if (!store_input(call, &args->q, parameters[CALL_Q]) || args->q.rank != PADDED_RANK) return false;
-    if (args->q.type != AK_F32 && args->q.type != AK_F16 && args->q.type != AK_BF16) return false;
-    if (!store_input(call, &args->k, parameters[CALL_K])) return false;
-    if (!store_input(call, &args->v, parameters[CALL_V])) return false;
-    Py_ssize_t position = 0;
-    PyObject *name;
-    PyObject *value;
-    while (PyDict_Next(parameters[CALL_OPTIONS], &position, &name, &value)) {
-        if (!store_option(call, name, value)) return false;
-    }
-    return true;
+// ---- New tensors. Each function is false after an exception. ----
+
+static bool add_tensor(plain_call *call, ak_tensor *view) {
+    PyObject *tensor = new_tensor(&call->base.target, PyTuple_GetItem(call->plan, PLAN_ALLOCATOR), view);
+    if (tensor) call->new_tensors[call->new_count++] = tensor;
+    return tensor;
 }
 
-// ---- New tensors. Each function is false or NULL after an exception. ----
-
-static int64_t value_bytes(const ak_tensor *tensor) {
-    switch (tensor->type) {
-    case AK_BOOL: return 1;
-    case AK_F32: return 4;
-    default: return 2;
-    }
+static bool add_dense_tensor(plain_call *call, ak_tensor *view, ak_tensor type_and_shape) {
+    *view = type_and_shape;
+    set_dense_strides(view);
+    return add_tensor(call, view);
 }
 
-static void set_dense_strides(ak_tensor *tensor) {
-    uint64_t stride = (uint64_t)value_bytes(tensor); // if it wraps, PyTorch refuses the shape
-    for (int axis = tensor->rank - 1; axis >= 0; axis--) {
-        tensor->stride[axis] = (int64_t)stride;
-        if (tensor->shape[axis]) stride *= (uint64_t)tensor->shape[axis];
-    }
-}
+// SDPA's out has the shape [B, H, S, Dv], and is contiguous if the query is. Otherwise its memory is [B, S, H, Dv].
+static bool add_out(plain_call *call) {
+    const ak_tensor *v = &call->args->v;
+    ak_tensor *out = &call->args->out;
+    ak_tensor token_major = call->args->q;
+    token_major.shape[CHANNEL_AXIS] = v->shape[v->rank - 1];
+    if (!(call->form & AS_SDPA)) return add_dense_tensor(call, out, token_major);
 
-static PyObject *new_tuple(const int64_t *numbers, int count, int64_t unit) {
-    PyObject *tuple = PyTuple_New(count);
-    for (int n = 0; tuple && n < count; n++) {
-        PyObject *number = PyLong_FromLongLong(numbers[n] / unit);
-        if (!number) {
-            Py_DecRef(tuple);
-            return NULL;
-        }
-        PyTuple_SetItem(tuple, n, number);
-    }
-    return tuple;
-}
-
-// A PyTorch tensor of the view's type, shape and strides. The view gets its address.
-static bool new_tensor(const plain_call *call, ak_tensor *view, PyObject **tensor) {
-    PyObject *shape = new_tuple(view->shape, view->rank, 1);
-    PyObject *strides = shape ? new_tuple(view->stride, view->rank, value_bytes(view)) : NULL;
-    PyObject *dtype = PyTuple_GetItem(PyTuple_GetItem(call->plan, PLAN_DTYPES), view->type);
-    PyObject *make = PyTuple_GetItem(call->plan, PLAN_NEW_TENSOR);
-    *tensor = strides ? PyObject_CallFunctionObjArgs(make, shape, strides, dtype, NULL) : NULL;
-    Py_DecRef(shape);
-    Py_DecRef(strides);
-    dl_tensor description;
-    if (!*tensor || call->target.describe(*tensor, &description) != 0) return false;
-    view->data = description.data; // a new tensor has no byte_offset
-    return true;
-}
-
-static bool new_out(plain_call *call) {
-    const ak_tensor *v = &call->args.v;
-    ak_tensor *out = &call->args.out;
-    *out = call->args.q;
-    out->shape[CHANNEL_AXIS] = v->shape[v->rank - 1];
-    if (call->form & HEAD_MAJOR_OUT_MEMORY) swap_tokens_and_heads(out);
+    ak_tensor query = call->args->q;
+    swap_tokens_and_heads(&query);
+    *out = token_major;
     set_dense_strides(out);
-    if (call->form & HEAD_MAJOR_OUT_MEMORY) swap_tokens_and_heads(out);
-
-    if (call->form & HEAD_MAJOR_OUT_SHAPE) swap_tokens_and_heads(out);
-    bool is_made = new_tensor(call, out, &call->out);
-    if (call->form & HEAD_MAJOR_OUT_SHAPE) swap_tokens_and_heads(out);
-    return is_made;
+    swap_tokens_and_heads(out);
+    if (is_contiguous(&query)) set_dense_strides(out);
+    bool is_added = add_tensor(call, out);
+    swap_tokens_and_heads(out);
+    return is_added;
 }
 
-static bool new_lse(plain_call *call) {
-    const int64_t *shape = call->args.q.shape;
-    ak_tensor *lse = &call->args.lse;
-    *lse = (ak_tensor){.type = AK_F32, .rank = 3, .shape = {shape[BATCH_AXIS], shape[TOKEN_AXIS], shape[HEAD_AXIS]}};
-    set_dense_strides(lse);
-    return new_tensor(call, lse, &call->lse);
+static bool add_lse(plain_call *call) {
+    const int64_t *shape = call->args->q.shape;
+    ak_tensor lse = {.type = AK_F32, .rank = 3, .shape = {shape[BATCH_AXIS], shape[TOKEN_AXIS], shape[HEAD_AXIS]}};
+    return add_dense_tensor(call, &call->args->lse, lse);
 }
 
 // PyTorch's allocator knows about its streams and graphs.
-static bool new_workspace(plain_call *call, uint64_t bytes) {
+static bool add_workspace(call_state *base, uint64_t bytes) {
+    plain_call *call = (plain_call *)base;
     ak_tensor view = {.type = AK_BOOL, .rank = 1, .shape = {(int64_t)bytes}, .stride = {1}};
-    if (!new_tensor(call, &view, &call->workspace)) return false;
-    call->args.workspace = view.data;
-    call->args.workspace_size = bytes;
+    if (!add_tensor(call, &view)) return false;
+    call->args->workspace = view.data;
+    call->args->workspace_size = bytes;
     return true;
 }
 
-// ---- The call ----
+// ---- The forward pass ----
 
-static bool run(plain_call *call) {
-    if (!new_out(call)) return false;
-    if (call->form & WITH_LSE && !new_lse(call)) return false;
-
-    query_function *query = function_at(call->plan, PLAN_QUERY).query;
-    uint64_t workspace_bytes = 0;
-    if (query && query(call->target.context, &call->args, &workspace_bytes, NULL) != AK_OK) return false;
-    if (workspace_bytes && !new_workspace(call, workspace_bytes)) return false;
-
-    entry_function *function = function_at(call->plan, PLAN_FUNCTION).run;
-    PyThreadState *thread = PyEval_SaveThread();
-    ak_status status = function(call->target.context, &call->args);
-    PyEval_RestoreThread(thread);
-    return status == AK_OK;
+static PyObject *run_forward(plain_call *call) {
+    bool is_recorded = call->tables;
+    if (!add_out(call) || (is_recorded && !add_lse(call))) return NULL;
+    if (run_call(&call->base, add_workspace) != AK_OK) return NULL;
+    PyObject *out = call->new_tensors[0];
+    if (is_recorded) return PyTuple_Pack(4, out, call->new_tensors[1], call->tables, call->constants);
+    Py_IncRef(out);
+    return out;
 }
 
-static PyObject *result_of(const plain_call *call, bool has_run) {
-    if (!has_run) return PyErr_Occurred() ? NULL : Py_BuildValue(""); // None
-    if (call->lse) return PyTuple_Pack(2, call->out, call->lse);
-    Py_IncRef(call->out);
-    return call->out;
-}
-
-// attend(plan, q, k, v, options, form, stream) returns out, (out, lse) or None.
+// attend(plan, stream, q, k, v, options, form) returns out or None; or for autograd, (out, lse, tables, constants).
 static PyObject *attend(PyObject *self, PyObject *const *parameters, Py_ssize_t count) {
-    plain_call call = {
-        .plan = parameters[CALL_PLAN],
-        .target = read_target(PyTuple_GetItem(parameters[CALL_PLAN], PLAN_TARGET)),
-        .form = PyLong_AsLongLong(parameters[CALL_FORM]),
-        .args = {.struct_size = sizeof call.args, .stream = PyLong_AsVoidPtr(parameters[CALL_STREAM])},
-    };
-    bool has_run = store_arguments(&call, parameters) && run(&call);
-    PyObject *result = result_of(&call, has_run);
-    Py_DecRef(call.out);
-    Py_DecRef(call.lse);
-    Py_DecRef(call.workspace);
-    return result;
+    enum { PLAN, STREAM, Q, K, V, OPTIONS, FORM };
+    plain_call call;
+    begin_plain_call(&call, parameters[PLAN], PLAN_FORWARD, parameters[STREAM]);
+    call.form = PyLong_AsLongLong(parameters[FORM]);
+    bool is_plain = store_inputs(&call, parameters[Q], parameters[K], parameters[V]) &&
+                    store_each(&call, parameters[OPTIONS], store_option);
+    return end_plain_call(&call, is_plain ? run_forward(&call) : NULL);
 }
 
-AK_API PyObject *ak_python_attend(void) {
-    static PyMethodDef method = {"attend", (PyCFunction)(void (*)(void))attend, METH_FASTCALL, NULL};
-    return PyCMethod_New(&method, NULL, NULL, NULL);
+EXPORT_FUNCTION(attend)
+
+// ---- The backward pass ----
+
+static PyObject *run_backward(plain_call *call) {
+    const ak_attention_args *args = call->args;
+    ak_gradient_args *gradients = (ak_gradient_args *)args->gradients; // storing dout pointed it into the call's bytes
+    // Packed keys need zeroed gradients, and a cache needs another type.
+    if (args->k.rank != PADDED_RANK || !has_one_type(args)) return NULL;
+    if (!add_dense_tensor(call, &gradients->dq, args->q)) return NULL;
+    if (!add_dense_tensor(call, &gradients->dk, args->k)) return NULL;
+    if (!add_dense_tensor(call, &gradients->dv, args->v)) return NULL;
+    if (run_call(&call->base, add_workspace) != AK_OK) return NULL;
+    return PyTuple_Pack(3, call->new_tensors[0], call->new_tensors[1], call->new_tensors[2]);
 }
+
+// attend_backward(plan, stream, arguments) returns (dq, dk, dv) or None.
+static PyObject *attend_backward(PyObject *self, PyObject *const *parameters, Py_ssize_t count) {
+    enum { PLAN, STREAM, ARGUMENTS };
+    plain_call call;
+    begin_plain_call(&call, parameters[PLAN], PLAN_BACKWARD, parameters[STREAM]);
+    bool is_plain = store_each(&call, parameters[ARGUMENTS], store_argument);
+    return end_plain_call(&call, is_plain ? run_backward(&call) : NULL);
+}
+
+EXPORT_FUNCTION(attend_backward)

@@ -24,12 +24,15 @@ typedef struct PyMethodDef {
 PyObject *Py_BuildValue(const char *format, ...);
 void Py_DecRef(PyObject *object);
 void Py_IncRef(PyObject *object);
-int(Py_IsNone)(PyObject *object); // Python.h has a macro of this name too
+int(Py_IsFalse)(PyObject *object); // Python.h has macros of these two names too
+int(Py_IsNone)(PyObject *object);
 char *PyBytes_AsString(PyObject *bytes);
 Py_ssize_t PyBytes_Size(PyObject *bytes);
 PyObject *PyCMethod_New(PyMethodDef *method, PyObject *self, PyObject *module, PyTypeObject *owner);
 PyObject *PyDict_GetItem(PyObject *dict, PyObject *key);
+PyObject *PyDict_New(void);
 int PyDict_Next(PyObject *dict, Py_ssize_t *position, PyObject **key, PyObject **value);
+int PyDict_SetItem(PyObject *dict, PyObject *key, PyObject *value);
 void PyErr_Clear(void);
 PyObject *PyErr_Occurred(void);
 void PyEval_RestoreThread(PyThreadState *state);
@@ -41,6 +44,7 @@ long long PyLong_AsLongLong(PyObject *number);
 void *PyLong_AsVoidPtr(PyObject *number);
 PyObject *PyLong_FromLongLong(long long number);
 PyObject *PyObject_CallFunctionObjArgs(PyObject *callable, ...);
+PyObject *PyObject_GetAttr(PyObject *object, PyObject *name);
 PyObject *PyObject_Type(PyObject *object);
 PyObject *PyTuple_GetItem(PyObject *tuple, Py_ssize_t index);
 PyObject *PyTuple_New(Py_ssize_t size);

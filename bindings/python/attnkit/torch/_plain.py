@@ -17,15 +17,15 @@ from .. import _library
 from .._arrays import Arguments
 from .._attention import BACKWARD, FORWARD
 from .._header import Type
-from .._launch import Target, torch_target
+from .._launch import Entry, Target, torch_target
 from .._values import FLOAT_DTYPES
 from ._route import dispatch, is_intercepted
 
-# The flags of a call's form, as in plain.c. Head-major is [B, H, S, D]; packed keys stay [T, H, D].
-HEAD_MAJOR_INPUTS = 1
-HEAD_MAJOR_OUT_SHAPE = 2
-HEAD_MAJOR_OUT_MEMORY = 4
-_WITH_LSE = 8
+# The flags of a call's form, as in plain.c.
+HEAD_MAJOR = 1  # q, k and v are [B, H, S, D]; packed keys stay [T, H, D]
+AS_SDPA = 2  # they have one type, and out is head-major too
+WITHOUT_GQA = 4
+_GRAD_ENABLED = 8
 
 # The options that do more than set a field: they choose the context, shape the results or the backward pass,
 # or need completing. What else `_complete` amends, a batch of 1 or a mask of rank 2, the library refuses.
@@ -41,24 +41,28 @@ _CPU = -1
 
 # Looking these up in each call would take as long as calling them.
 _state: Any = torch._C
+_extension = _library.extension_function
 _thread_count = torch.get_num_threads
 _is_grad_enabled = torch.is_grad_enabled
 _is_compiling = torch.compiler.is_dynamo_compiling
 _is_autocast_enabled = _state._is_any_autocast_enabled
-_any_requires_grad = _state._any_requires_grad
+
+
+class Allocator(NamedTuple):
+    empty_strided: Callable[..., Tensor]  # (shape, strides, dtype), on the current device
+    dtypes: tuple[torch.dtype | None, ...]  # by ak_type
 
 
 class Plan(NamedTuple):
     """What the extension needs for the calls on one device. plain.c repeats the order."""
 
     target: Target
-    function: int
-    query: int  # 0 on the CPU, where the library has a workspace of its own
-    new_tensor: Callable[..., Tensor]  # (shape, strides, dtype), on the current device
-    dtypes: tuple[torch.dtype | None, ...]  # by ak_type
+    forward: Entry
+    backward: Entry
+    allocator: Allocator
     ready: dict[str, type | None]  # for every option, the class of the values that need no reading
     read: Callable[[str, Any], Arguments | None]
-    places: dict[str, bytes]  # of the arguments that a plain call may have
+    requires_grad: str = "requires_grad"  # so that the extension need not make this name in each call
 
 
 def _read(name: str, value: Any) -> Arguments | None:
@@ -76,23 +80,34 @@ def _read(name: str, value: Any) -> Arguments | None:
 
 
 @functools.cache
-def _plan(device: int, threads: int) -> tuple[Callable[..., Any], Plan]:
-    options = {name: kind for name, kind in FORWARD.table.items() if name not in FORWARD.inputs}
-    arguments = [x for name, kind in options.items() if name not in _GENERAL_OPTIONS for x in kind.parts or [name]]
-    entry = FORWARD.entry if device == _CPU else FORWARD.entry_with_workspace
+def _plan(device: int, threads: int) -> Plan:
+    ready = {name: Tensor if x.is_array else x.ready for name, x in FORWARD.table.items() if name not in FORWARD.inputs}
     dtypes = FLOAT_DTYPES | {Type.BOOL: "bool"}
     allocators = _state._dynamo.guards  # those of Inductor's code, which pass no dispatcher
-    plan = Plan(
+    is_cpu = device == _CPU  # there the library has a workspace of its own
+    return Plan(
         target=torch_target(device, threads),
-        function=entry.function,
-        query=entry.query,
-        new_tensor=allocators._empty_strided_cpu if device == _CPU else allocators._empty_strided_cuda,
-        dtypes=tuple(getattr(torch, dtypes[code]) if code in dtypes else None for code in Type),
-        ready={name: Tensor if kind.is_array else kind.ready for name, kind in options.items()},
+        forward=FORWARD.entry if is_cpu else FORWARD.entry_with_workspace,
+        backward=BACKWARD.entry if is_cpu else BACKWARD.entry_with_workspace,
+        allocator=Allocator(
+            allocators._empty_strided_cpu if is_cpu else allocators._empty_strided_cuda,
+            tuple(getattr(torch, dtypes[code]) if code in dtypes else None for code in Type),
+        ),
+        ready=ready | dict.fromkeys(_GENERAL_OPTIONS),
         read=_read,
-        places={name: entry.fields[name].place for name in arguments if name in entry.fields},
     )
-    return _library.extension_function("attend"), plan
+
+
+def _plan_and_stream(q: Any) -> tuple[Plan, int] | None:
+    """None unless the call is eager and unwatched, and q is a tensor on the CPU or the current GPU."""
+    if _is_compiling() or type(q) is not Tensor or _is_autocast_enabled() or is_intercepted():
+        return None
+    if not q.is_cuda:
+        return _plan(_CPU, _thread_count()), 0
+    device = q.get_device()
+    if device != _state._cuda_getDevice():
+        return None
+    return _plan(device, 0), _state._cuda_getCurrentRawStream(device)
 
 
 class Attention(_SingleLevelFunction):
@@ -104,50 +119,30 @@ class Attention(_SingleLevelFunction):
     def forward(context: Any, call: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, lse, tables, constants = call
         # `Attnkit` saves the same tensors in this order, so a checkpoint may be recomputed by either path.
-        context.save_for_backward(out, lse, q, k, v, *tables.values())
-        context.call = (("out", "lse", "q", "k", "v", *tables), constants)
+        context.to_save = (out, lse, q, k, v, *tables.values())
+        context.call = (tuple(tables), constants)
         return out  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(context: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        saved, constants = context.call
-        tensors = dict(zip(saved, context.saved_tensors, strict=True))
-        q = tensors["q"]
-        results = dispatch(BACKWARD, q, {"q": q, "dout": dout, **tensors, **constants})
+        table_names, constants = context.call
+        out, lse, q, k, v, *tables = context.saved_tensors
+        arguments = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse, **constants}
+        if tables:
+            arguments.update(zip(table_names, tables, strict=True))
+        where = None if _is_grad_enabled() else _plan_and_stream(q)  # a second derivative must raise
+        gradients = where and _extension("attend_backward")(*where, arguments)
+        if gradients:
+            return None, *gradients
+        results = dispatch(BACKWARD, q, arguments)
         return None, results["dq"], results["dk"], results["dv"]
 
 
-def _tables_and_constants(options: Arguments, plan: Plan) -> tuple[Arguments, Arguments]:
-    """The arguments that a plain call's options stand for."""
-    tables: Arguments = {}
-    constants: Arguments = {}
-    for name, value in options.items():
-        if type(value) is plan.ready[name]:
-            (tables if type(value) is Tensor else constants)[name] = value
-        elif value is not None:
-            (tables if plan.ready[name] is Tensor else constants).update(_read(name, value) or {})
-    return tables, constants
-
-
-def attend_plainly(q: Tensor, k: Any, v: Any, options: Arguments, form: int = 0) -> Tensor | None:
+def attend_plainly(q: Any, k: Any, v: Any, options: Arguments, form: int = 0) -> Tensor | None:
     """flash_attention(q, k, v, **options) if that call is plain, and otherwise None."""
-    if _is_compiling() or type(q) is not Tensor or _is_autocast_enabled() or is_intercepted():
+    where = _plan_and_stream(q)
+    if where is None:
         return None
-    if q.is_cuda:
-        device = q.get_device()
-        if device != _state._cuda_getDevice():
-            return None
-        attend, plan = _plan(device, 0)
-        stream = _state._cuda_getCurrentRawStream(device)
-    else:
-        attend, plan = _plan(_CPU, _thread_count())
-        stream = 0
-
-    if not (_is_grad_enabled() and _any_requires_grad(q, k, v, *options.values())):
-        return attend(plan, q, k, v, options, form, stream)  # type: ignore[no-any-return]
-    if form or _any_requires_grad(*options.values()):
-        return None
-    results = attend(plan, q, k, v, options, _WITH_LSE, stream)
-    if results is None:
-        return None
-    return Attention.apply(results + _tables_and_constants(options, plan), q, k, v)
+    plan, stream = where
+    result = _extension("attend")(plan, stream, q, k, v, options, form | _GRAD_ENABLED if _is_grad_enabled() else form)
+    return Attention.apply(result, q, k, v) if type(result) is tuple else result

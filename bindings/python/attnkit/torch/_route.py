@@ -16,25 +16,26 @@ from ._autocast import CAST_OPERATORS, autocast
 from ._autograd import differentiate
 from ._registration import call_registered
 
+# Looking these up in each call would take as long as calling them.
+_state: Any = torch._C
 _is_compiling = torch.compiler.is_dynamo_compiling
-_is_autocast_enabled = torch._C._is_any_autocast_enabled
+_is_autocast_enabled = _state._is_any_autocast_enabled
+_dispatch_mode_count = _state._len_torch_dispatch_stack
+_is_transformed = _state._are_functorch_transforms_active
+_is_jit_tracing = _state._is_tracing
+_has_function_mode = _state._is_torch_function_mode_enabled
+
 _ORDINARY_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _SCALAR_CLASSES = (bool, int, float, str)
 
 
 def is_intercepted() -> bool:
     """Whether anything is watching or transforming the operators that this thread calls."""
-    state: Any = torch._C
-    return bool(
-        state._len_torch_dispatch_stack()
-        or state._are_functorch_transforms_active()
-        or state._is_tracing()
-        or forward_ad._current_level >= 0
-        or (
-            state._is_torch_function_mode_enabled()
-            and state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
-        )
-    )
+    if _dispatch_mode_count() or _is_transformed() or _is_jit_tracing() or forward_ad._current_level >= 0:
+        return True
+    if not _has_function_mode():
+        return False
+    return bool(_state._dispatch_tls_is_dispatch_key_included(_state.DispatchKey.PreDispatch))
 
 
 def _into_destination(operator: Operator, name: str, first: torch.Tensor, arguments: Arguments) -> Arguments:

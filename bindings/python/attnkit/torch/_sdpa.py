@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import Error, flash_attention
-from ._plain import HEAD_MAJOR_INPUTS, HEAD_MAJOR_OUT_MEMORY, HEAD_MAJOR_OUT_SHAPE, attend_plainly
+from ._plain import AS_SDPA, HEAD_MAJOR, WITHOUT_GQA, attend_plainly
 
 Shape = tuple[int, ...]
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_FORM = HEAD_MAJOR | AS_SDPA
 _MAX_HEAD_SIZE = 576
 _MAX_BACKWARD_HEAD_SIZE = 256
 
@@ -177,21 +178,15 @@ def attend_if_plain(
 ) -> Tensor | None:
     """Runs a plain call with no `check` and no transposes, or else returns None.
 
-    The library refuses most of what `check` does. This tests only what the library takes and PyTorch does not.
+    The library and the extension refuse what `check` does, but for the type of a mask.
     """
-    if torch.compiler.is_dynamo_compiling() or type(query) is not Tensor or not query.ndim == key.ndim == 4:
-        return None
-    dtype = query.dtype
-    if key.dtype is not dtype or value.dtype is not dtype:
-        return None
     if mask is not None:
-        if mask.ndim != 4 or mask.dtype not in (torch.bool, torch.float32, dtype):
+        if type(mask) is not Tensor or type(query) is not Tensor:
+            return None
+        if mask.dtype not in (torch.bool, torch.float32, query.dtype):
             return None
         options = options | {"mask" if mask.dtype == torch.bool else "bias": mask}
-    if not enable_gqa and key.shape[1] != query.shape[1]:
-        return None
-    form = HEAD_MAJOR_INPUTS | HEAD_MAJOR_OUT_SHAPE
-    return attend_plainly(query, key, value, options, form | HEAD_MAJOR_OUT_MEMORY if query.is_contiguous() else form)
+    return attend_plainly(query, key, value, options, _FORM if enable_gqa else _FORM | WITHOUT_GQA)
 
 
 def options_for(dropout_p: float, is_causal: bool, scale: float | None) -> dict[str, Any]:
@@ -255,10 +250,13 @@ def scaled_dot_product_attention(
     `attn_mask` broadcasts to [..., Hq, Sq, Sk]: true means visible, and floats are added to the scores.
     `is_causal` lines the first query up with the first key. What attnkit cannot compute raises attnkit.Error.
     """
+    options = options_for(dropout_p, is_causal, scale)
+    out = attend_if_plain(query, key, value, attn_mask, enable_gqa, options)
+    if out is not None:
+        return out
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         kinds = ", ".join(type(x).__name__ for x in (query, key, value))
         raise Error(f"query, key and value are {kinds}; expected tensors")
-    options = options_for(dropout_p, is_causal, scale)
     if attn_mask is not None:
         if not isinstance(attn_mask, Tensor):
             raise Error(f"attn_mask is a {type(attn_mask).__name__}; expected a tensor")
@@ -269,9 +267,6 @@ def scaled_dot_product_attention(
             attn_mask = None
     if query.is_nested or key.is_nested or value.is_nested:
         return _attend_jagged(query, key, value, enable_gqa, options)
-    out = attend_if_plain(query, key, value, attn_mask, enable_gqa, options)
-    if out is not None:
-        return out
     if torch._C._is_any_autocast_enabled():
         query, key, value, attn_mask = [_autocast(x) for x in (query, key, value, attn_mask)]
     leading = check(query, key, value, attn_mask, dropout_p, enable_gqa)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .. import flash_attention
-from ..torch._plain import HEAD_MAJOR_INPUTS, attend_plainly
+from ..torch._plain import HEAD_MAJOR, attend_plainly
 from ._arguments import IGNORED, read_arguments
 from ._batching import attend_continuous_batch
 from ._documents import attend_documents
@@ -116,7 +116,7 @@ def attention(
         bias = as_tensor(position_bias)
         options["bias"] = bias + options["bias"] if "bias" in options else bias
 
-    out = None if arguments else attend_plainly(query, key, value, options, HEAD_MAJOR_INPUTS)
+    out = None if arguments else attend_plainly(query, key, value, options, HEAD_MAJOR)
     if out is not None:
         return out, None
     q = query.transpose(1, 2)
