@@ -35,7 +35,13 @@ static float multiply_add(int rounds) {
     return sums[0][0][0];
 }
 #else
+#ifdef AK_HAS_AVX512_BF16
+enum { FLOPS_PER_ROUND = 4 * CHAINS * VEC_LANES };
+AK_INLINE vec add_product(vec sum, vec a, vec b) { return vec_dot_bf16(a, b, sum); }
+#else
 enum { FLOPS_PER_ROUND = 2 * CHAINS * VEC_LANES };
+AK_INLINE vec add_product(vec sum, vec a, vec b) { return vec_fma(a, b, sum); }
+#endif
 
 static float multiply_add(int rounds) {
     vec sums[CHAINS];
@@ -43,7 +49,7 @@ static float multiply_add(int rounds) {
     vec term = vec_splat(1.0f / (float)rounds);
     unrolled_for (int i = 0; i < CHAINS; i++) sums[i] = vec_splat((float)i);
     for (int round = 0; round < rounds; round++) {
-        unrolled_for (int i = 0; i < CHAINS; i++) sums[i] = vec_fma(sums[i], factor, term);
+        unrolled_for (int i = 0; i < CHAINS; i++) sums[i] = add_product(sums[i], factor, term);
     }
     unrolled_for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];
     return sums[0][0];

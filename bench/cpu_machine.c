@@ -62,6 +62,7 @@ static const cpu_loops *loops_for(const ak_context *context, ak_type compute_typ
     const char *description = ak_context_description(context);
 #ifdef __x86_64__
     if (strstr(description, loops_amx.isa)) return compute_type == AK_BF16 ? &loops_amx : &loops_avx512;
+    if (strstr(description, loops_avx512_bf16.isa) && compute_type == AK_BF16) return &loops_avx512_bf16;
     if (strstr(description, loops_avx512.isa)) return &loops_avx512;
     if (strstr(description, loops_avx2.isa)) return &loops_avx2;
 #elif defined(__aarch64__)

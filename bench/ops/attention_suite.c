@@ -44,6 +44,8 @@ static const scenario cpu_suite[] = {
     CASE("prefill-2k-paged", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, .page_size = 16),
     CASE("llama-causal", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, LLAMA(AK_F16)),
     CASE("llama-bias", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL_BIAS, LLAMA(AK_F16)),
+    CASE("llama-prompt", AK_F32, 1, 512, 4608, 9, 3, 64, CAUSAL_BIAS, LLAMA(AK_F16)),
+    CASE("llama-prompt-bf16", AK_F32, 1, 512, 4608, 9, 3, 64, CAUSAL_BIAS, .k_type = AK_F16, .compute_type = AK_BF16),
     CASE("bias-swin", AK_F32, 256, 49, 49, 6, 6, 32, 0, .model_bias = BIAS_BY_HEAD),
     CASE("dropout-2k", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, .dropout = 0.1f),
     CASE("backward-2k", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, .backward = true),

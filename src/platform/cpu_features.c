@@ -35,6 +35,8 @@ bool ak_request_amx(void) {
 }
 #endif
 
+bool ak_has_fast_avx512_bf16(void) { return __builtin_cpu_is("amd"); }
+
 uint32_t ak_detect_cpu_features(void) {
     uint32_t features = 0;
     if (__builtin_cpu_supports("avx")) features |= AK_CPU_AVX;

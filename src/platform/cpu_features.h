@@ -16,6 +16,9 @@ enum {
 
 uint32_t ak_detect_cpu_features(void);
 
+// Whether AVX512-BF16 multiplies faster than f32 does. AMD's does twice as fast, but Intel's no faster.
+bool ak_has_fast_avx512_bf16(void);
+
 // Whether the process may use AMX's tile registers. The first call asks Linux, which from then on requires larger
 // signal stacks of the host, so make it only when a call needs AMX.
 bool ak_request_amx(void);

@@ -9,8 +9,8 @@ AK_VECTOR_ISAS(AK_DECLARE_FAMILY, ak_decode)
 AK_ALL_ISAS(AK_DECLARE_FAMILY, ak_prefill)
 
 static const ak_kernel_family *const decode_kernels[] = {AK_VECTOR_ISAS(AK_LIST_FAMILY, ak_decode) NULL};
-static const ak_kernel_family *const kernels[] = {AK_VECTOR_ISAS(AK_LIST_FAMILY, ak_decode) AK_MATRIX_ISAS(
-    AK_LIST_FAMILY, ak_prefill) AK_VECTOR_ISAS(AK_LIST_FAMILY, ak_prefill) NULL};
+static const ak_kernel_family *const kernels[] = {AK_VECTOR_ISAS(AK_LIST_FAMILY, ak_decode)
+                                                      AK_ALL_ISAS(AK_LIST_FAMILY, ak_prefill) NULL};
 
 const char *ak_decode_why_not(const ak_kernel *kernel, const ak_device *device, const void *problem) {
     const ak_attention *p = problem;

@@ -1,4 +1,4 @@
-// The outer loops of the vector and AMX prefill kernels:
+// The outer loops of all the prefill kernels:
 //
 //   for each KV block:
 //       pack K and V
@@ -113,12 +113,37 @@ static void queue_share_of_keys(prefill_state *state, ak_range *keys, int tiles_
     }
 }
 
+// Rows of a bias or a mask lie too far apart for the hardware to prefetch them.
+static void queue_dense_rows(prefill_state *state, const ak_score_table *table, const query_tile *tile, ak_range keys) {
+    const ak_attention_task *task = state->task;
+    const query_rows *rows = &tile->rows;
+    keys = ak_intersect(keys, rows->visible_keys);
+    if (!table->data || table->key_stride > (int64_t)sizeof(float) || is_empty_range(keys)) return;
+    for (int lane = 0; lane < rows->count; lane++) {
+        if (!has_own_dense_row(task->problem, rows, lane)) continue;
+        const char *row = ak_score_row(table, task->sequence.index, rows->head[lane], rows->token[lane]);
+        queue_prefetch(&state->prefetch, row + keys.begin * table->key_stride,
+                       (keys.end - keys.begin) * (int)table->key_stride);
+    }
+}
+
 // ---- The loops ----
+
+// Drops the last keys of a partial tile where the bias or the mask hides them, as a causal one does.
+static void trim_hidden_keys(const ak_attention_task *task, const query_tile *tile, ak_range *keys) {
+    enum { STEP = 32 };
+    while (true) {
+        ak_range last = {(keys->end - 1) / STEP * STEP, keys->end};
+        if (last.begin <= keys->begin || classify_dense(task, &tile->rows, last) & AK_TILE_VISIBLE) return;
+        keys->end = last.begin;
+    }
+}
 
 // A tile's Q is loaded just before its first block, and its O is stored just after its last, while they are in L1.
 static void run_kv_block(prefill_state *state, query_tile *tiles, int tile_count, ak_range block_keys,
                          ak_range next_block_keys) {
     const ak_attention *p = state->task->problem;
+    ak_range unqueued_keys = next_block_keys;
     bool is_packed = false;
     for (int n = 0; n < tile_count; n++) {
         query_tile *tile = &tiles[n];
@@ -126,12 +151,18 @@ static void run_kv_block(prefill_state *state, query_tile *tiles, int tile_count
         bool is_last_block = !is_empty_range(keys) && keys.end == tile->rows.visible_keys.end;
         tile_flags flags = classify_tile(state->task, &tile->rows, &keys);
         if (is_visible(flags)) {
+            if (flags.dense & AK_TILE_MASKED) trim_hidden_keys(state->task, tile, &keys);
+
             // What comes next is prefetched during this tile's GEMMs. A layout may well skip the next block.
             clear_prefetches(&state->prefetch);
             bool next_tile_needs_q = n + 1 < tile_count && !tiles[n + 1].is_started;
             if (next_tile_needs_q) queue_tile_rows(state, &p->q, p->head_size, &tiles[n + 1]);
             if (is_last_block) queue_tile_rows(state, &p->out, p->value_size, tile);
-            if (!p->layout.blocks.data) queue_share_of_keys(state, &next_block_keys, tile_count - n);
+            bool is_last_tile = n + 1 == tile_count;
+            const query_tile *next_tile = is_last_tile ? tiles : tile + 1;
+            queue_dense_rows(state, &p->bias, next_tile, is_last_tile ? next_block_keys : block_keys);
+            queue_dense_rows(state, &p->mask, next_tile, is_last_tile ? next_block_keys : block_keys);
+            if (!p->layout.blocks.data) queue_share_of_keys(state, &unqueued_keys, tile_count - n);
 
             if (!is_packed) pack_kv_block(state, block_keys);
             is_packed = true;

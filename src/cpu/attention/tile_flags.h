@@ -13,6 +13,8 @@ typedef struct tile_flags {
 // A tile that the sparse masks hide has no keys left, and so no `tokens` flags.
 AK_INLINE bool is_visible(tile_flags flags) { return flags.tokens & flags.dense & AK_TILE_VISIBLE; }
 
+AK_INLINE bool is_masked(tile_flags flags) { return (flags.tokens | flags.sparse | flags.dense) & AK_TILE_MASKED; }
+
 // Whether some of `keys` has an entry from `low` to `high`. It is also true for a table that is absent or not dense.
 static inline bool may_have_entry_within(const ak_table *table, const ak_sequence *sequence, ak_range keys, int32_t low,
                                          int32_t high) {
@@ -39,22 +41,6 @@ static inline int classify_tokens(const ak_attention_task *task, const query_row
     for (int32_t j = keys.begin; j < end; j++)
         bounds = ak_join_key_bounds(bounds, ak_bounds_of_key(ak_key_info_at(p, &task->sequence, j)));
     return ak_classify_tile(&rows->bounds, &bounds);
-}
-
-static inline int classify_dense(const ak_attention_task *task, const query_rows *rows, ak_range keys) {
-    const ak_attention *p = task->problem;
-    bool differs_by_head = p->bias.head_stride || p->mask.head_stride || p->bias_scale.inner_stride;
-    bool differs_by_token = p->bias.query_stride || p->mask.query_stride;
-    int flags = 0;
-    for (int lane = 0; lane < rows->count; lane++) {
-        bool is_new = lane == 0 || differs_by_head || (differs_by_token && rows->token[lane] != rows->token[lane - 1]);
-        if (!is_new) continue;
-        float bias[BLOCK_KEYS];
-        read_dense_bias(bias, task, rows, lane, keys);
-        for (int j = 0; j < keys.end - keys.begin; j++) flags |= ak_classify_bias(bias[j]);
-        if (flags == AK_TILE_PARTIAL) break;
-    }
-    return flags;
 }
 
 // It also trims the empty mask tiles from both ends of `keys`.

@@ -1,8 +1,9 @@
-// The f32 GEMM on vector registers:
+// The GEMM on vector registers:
 //
 //   C[m][NR] = beta * C + A[m][k] B[k][NR]
 //
 // B and C are panels. A has any strides, since its values are broadcast one at a time, so it is never transposed.
+// The values are f32. With AVX512-BF16, those of A and B may instead be pairs of bf16, and k then counts pairs.
 #pragma once
 
 #include "cpu/gemm/panel.h"
@@ -16,16 +17,21 @@ typedef struct gemm_args {
     ptrdiff_t a_row_stride, a_column_stride; // in floats; one of them is 1
     panel_row *b;
     int m, k;
+    bool has_bf16_pairs;      // should be a constant
     ak_sgemm *sgemm;          // libxsmm's, or NULL
     prefetch_queue *prefetch; // optional
 } gemm_args;
 
-// Computes `rows` rows of C in registers. `rows` and `vectors` should be constants.
-AK_INLINE void gemm_microkernel(const gemm_args *args, int first_row, int rows, int vectors) {
-    if (args->prefetch) issue_prefetches(args->prefetch);
+AK_INLINE vec multiply_add(const gemm_args *args, vec a, vec b, vec c) {
+#ifdef AK_HAS_AVX512_BF16
+    if (args->has_bf16_pairs) return vec_dot_bf16(a, b, c);
+#endif
+    return vec_fma(a, b, c);
+}
 
-    // acc = A B. Summing from zero, and not from C, keeps the rounding error from growing with the sequence.
-    vec acc[MR][NR_VECTORS];
+// acc = `rows` rows of A B. `rows` and `vectors` should be constants.
+AK_INLINE void gemm_in_registers(panel_row *acc, const gemm_args *args, int first_row, int rows, int vectors) {
+    if (args->prefetch) issue_prefetches(args->prefetch);
     unrolled_for (int i = 0; i < rows; i++) {
         unrolled_for (int v = 0; v < vectors; v++) acc[i][v] = vec_splat(0);
     }
@@ -34,10 +40,17 @@ AK_INLINE void gemm_microkernel(const gemm_args *args, int first_row, int rows, 
     for (int k = 0; k < args->k; k++) {
         unrolled_for (int i = 0; i < rows; i++) {
             vec a = vec_splat(a_column[i * args->a_row_stride]);
-            unrolled_for (int v = 0; v < vectors; v++) acc[i][v] = vec_fma(a, args->b[k][v], acc[i][v]);
+            unrolled_for (int v = 0; v < vectors; v++) acc[i][v] = multiply_add(args, a, args->b[k][v], acc[i][v]);
         }
         a_column += args->a_column_stride;
     }
+}
+
+// Computes `rows` rows of C. Summing from zero, and not from C, keeps the rounding error from growing with the
+// sequence.
+AK_INLINE void gemm_microkernel(const gemm_args *args, int first_row, int rows, int vectors) {
+    panel_row acc[MR];
+    gemm_in_registers(acc, args, first_row, rows, vectors);
 
     // C = beta * C + acc
     unrolled_for (int i = 0; i < rows; i++) {

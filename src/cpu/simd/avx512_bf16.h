@@ -4,3 +4,9 @@
 #include "cpu/simd/avx512.h"
 
 #define AK_HAS_AVX512_BF16
+
+// Rounds 32 floats to bf16.
+AK_INLINE __m512i round_to_bf16(vec low, vec high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
+
+// a . b + c, where each lane of a and b holds a pair of bf16. Subnormal values count as zero.
+AK_INLINE vec vec_dot_bf16(vec a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }

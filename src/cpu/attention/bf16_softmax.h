@@ -1,12 +1,17 @@
-// The pieces of the AMX prefill kernel's online softmax. They work on a sub-block of 32 keys: scores[32][lane].
+// The pieces of the bf16 prefill kernels' online softmax. They work on a sub-block of 32 keys: scores[32][lane].
 //
-// While AMX works, vector code runs at half its rate, so the softmax is kept to about ten instructions for each vector.
+// Beside bf16 GEMMs the softmax is a large share of the work, so it is kept to about ten instructions for each vector.
 // Its exponential is only as accurate as bf16 needs, and it rescales lazily.
 #pragma once
 
 #include "cpu/attention/prefill_loop.h"
-#include "cpu/gemm/amx_microkernel.h"
 #include "cpu/simd/math.h"
+
+enum {
+    SUB_BLOCK_KEYS = 32,
+    SUB_BLOCK_PAIRS = SUB_BLOCK_KEYS / 2, // its rows of P^T, in VNNI order
+    MAX_EXPONENT_OFFSET = 512,            // is rounded to within 2^-15, which is below fast_exp2's error
+};
 
 // 2^x = 2^floor(x) * cubic(x - floor(x)). The cubic is the one of least relative error, 9e-5, that is exact at 0 and 1.
 AK_INLINE vec fast_exp2(vec x) {
@@ -27,17 +32,30 @@ AK_INLINE vec pack_probabilities(vec even_row, vec odd_row) {
     return (vec)_mm512_mask_shuffle_epi8(odd, low_halves, even, from_high_halves);
 }
 
+// Whether a scale may enter the exponent's FMA: it keeps the order of the scores, and is far from overflow.
+AK_INLINE bool is_moderate_scale(float scale) { return scale > 1e-20f && scale < 1e20f; }
+
 // Returns the offset in P = exp2(S * scale_log2 - offset), for vector v. That is row_max * scale_log2, unless it is so
 // large that its rounding would show in P. Then row_max is subtracted from the scores here, and the offset is 0.
 AK_INLINE vec exponent_offset(vec row_max, float scale_log2, panel_row *scores, int v) {
-    const float max_offset = 512; // rounded to within 2^-15, which is below fast_exp2's error
     vec offset = vec_select(row_max == -INFINITY, vec_splat(0), row_max * scale_log2);
-    __mmask16 is_huge = _mm512_cmp_ps_mask(_mm512_abs_ps(offset), vec_splat(max_offset), _CMP_GT_OQ);
+    __mmask16 is_huge = _mm512_cmp_ps_mask(_mm512_abs_ps(offset), vec_splat(MAX_EXPONENT_OFFSET), _CMP_GT_OQ);
     if (is_huge) {
-        for (int j = 0; j < AMX_BLOCK; j++)
+        for (int j = 0; j < SUB_BLOCK_KEYS; j++)
             scores[j][v] = _mm512_mask_sub_ps(scores[j][v], is_huge, scores[j][v], row_max);
     }
     return _mm512_mask_mov_ps(offset, is_huge, vec_splat(0));
+}
+
+// P = exp2(S * scale_log2 - offset), for the scores of two keys. Makes one row of P^T, and adds both to `sum`.
+AK_INLINE void softmax_of_pair(panel_row probabilities, panel_row sum, panel_row *scores, float scale_log2,
+                               const panel_row offset) {
+    unrolled_for (int v = 0; v < NR_VECTORS; v++) {
+        vec even = fast_exp2(vec_fma(scores[0][v], vec_splat(scale_log2), -offset[v]));
+        vec odd = fast_exp2(vec_fma(scores[1][v], vec_splat(scale_log2), -offset[v]));
+        sum[v] += even + odd;
+        probabilities[v] = pack_probabilities(even, odd);
+    }
 }
 
 // Finds new_max, and says whether any row's is so far above its row_max that the tile must be rescaled.
@@ -48,7 +66,7 @@ AK_INLINE bool needs_rescale(const query_tile *tile, panel_row *scores, float so
     unrolled_for (int v = 0; v < NR_VECTORS; v++) {
         vec old_max = tile->row_max[v];
         vec max[CHAINS] = {old_max, old_max, old_max, old_max};
-        unrolled_for (int j = 0; j < AMX_BLOCK; j++) max[j % CHAINS] = vec_max(max[j % CHAINS], scores[j][v]);
+        unrolled_for (int j = 0; j < SUB_BLOCK_KEYS; j++) max[j % CHAINS] = vec_max(max[j % CHAINS], scores[j][v]);
         new_max[v] = vec_max(vec_max(max[0], max[1]), vec_max(max[2], max[3]));
         exceeds |= _mm512_cmp_ps_mask((new_max[v] - old_max) * softmax_scale, vec_splat(threshold), _CMP_GT_OQ);
     }
