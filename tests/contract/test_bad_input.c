@@ -115,6 +115,18 @@ static void bad_numbers(void **state) {
     REFUSED_WITH(WORKSPACE | MASK, a.workspace_size = 1, "workspace_size is 1");
 }
 
+static void a_divisor_broadcasts_only_on_request(void **state) {
+    scenario s = {
+        .batch = 4, .q_length = 3, .q_heads = 6, .head_size = 8, .features = MASK | BY_REMAINDER, .type = AK_F32};
+    ak_attention_args a = make_call(&memory, s, 1);
+    a.mask = arena_tensor(&memory, AK_BOOL, SHAPE(2, 4, 3, 3));
+    expect_message(arena_attention(&memory, &a), AK_INVALID, "or a divisor on the first two");
+    a.mask.shape[1] = 3;
+    a.broadcast_by_remainder = false;
+    expect_message(arena_attention(&memory, &a), AK_INVALID, "mask has shape [2, 3, 3, 3]; expected [4, 6, 3, 3]");
+    assert_true(is_wiped(&memory, &a.out));
+}
+
 static void bad_indices(void **state) {
     memory.context = checked_context;
     REFUSED_WITH(PACKED, ENTRY(cu_seqlens_q, 0) = -1, "cu_seqlens_q[0] is -1");
@@ -196,13 +208,10 @@ static void bad_contexts(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(missing_things),
-        TEST(wrong_ranks_shapes_and_types),
-        TEST(bad_layouts),
-        TEST(work_beyond_the_address_space),
-        TEST(bad_numbers),
-        TEST(bad_indices),
-        TEST(bad_indices_stay_in_bounds_on_a_gpu),
+        TEST(missing_things),       TEST(wrong_ranks_shapes_and_types),
+        TEST(bad_layouts),          TEST(work_beyond_the_address_space),
+        TEST(bad_numbers),          TEST(a_divisor_broadcasts_only_on_request),
+        TEST(bad_indices),          TEST(bad_indices_stay_in_bounds_on_a_gpu),
         TEST(host_memory_on_a_gpu),
         TEST(bad_contexts), // last, since it changes the environment
     };

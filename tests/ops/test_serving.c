@@ -108,6 +108,41 @@ static void blocks_round_as_ggml_does(void **state) {
                         18);
 }
 
+// Narrow blocks are full of ties, and every third block is all positive.
+static ak_tensor blocks_of_every_range(int blocks) {
+    ak_tensor t = arena_tensor(&memory, AK_F32, SHAPE(blocks, 1, QUANT_BLOCK));
+    rng r = {1};
+    for (int n = 0; n < blocks * QUANT_BLOCK; n++) {
+        int block = n / QUANT_BLOCK;
+        int most = 4 << block % 20;
+        int least = block % 3 ? -most : 1;
+        ((float *)t.data)[n] = ldexpf((float)(3 * random_int(&r, least, most)), -6 - block % 16);
+    }
+    return t;
+}
+
+// The checksums are of what ggml's quantize_row_TYPE_ref makes of the same values, built for x86-64.
+static void blocks_have_ggml_s_bytes(void **state) {
+    enum { BLOCKS = 256 };
+    const struct {
+        ak_type type;
+        uint64_t checksum;
+    } recorded[] = {
+        {AK_Q8_0, 0xaa19bf01d23c3f56}, {AK_Q4_0, 0x8d8cc718d16ee75d}, {AK_Q4_1, 0x5b6d20215933c561},
+        {AK_Q5_0, 0xcaff186699bc0cf6}, {AK_Q5_1, 0xe8faef833d8f9587}, {AK_IQ4_NL, 0x192c666baa382de9},
+    };
+    ak_cache_args a = {.k = blocks_of_every_range(BLOCKS), .slots = arena_tensor(&memory, AK_I32, SHAPE(BLOCKS))};
+    for (int n = 0; n < BLOCKS; n++) ((int32_t *)a.slots.data)[n] = n;
+    for (size_t n = 0; n < COUNT(recorded); n++) {
+        a.k_cache = arena_tensor(&memory, recorded[n].type, SHAPE(1, BLOCKS, 1, QUANT_BLOCK));
+        must(write_cache(a));
+        const uint8_t *bytes = a.k_cache.data;
+        uint64_t checksum = 0;
+        for (size_t i = 0; i < buffer_bytes(&a.k_cache); i++) checksum = checksum * 31 + bytes[i];
+        assert_int_equal(checksum, recorded[n].checksum);
+    }
+}
+
 static void bad_writes_change_nothing(void **state) {
     ak_cache_args valid = one_row(AK_F16, (double[32]){0});
     ak_cache_args a = valid;
@@ -207,6 +242,7 @@ int main(void) {
         TEST(each_sequence_has_its_own_scales),
         TEST(large_values_saturate),
         TEST(blocks_round_as_ggml_does),
+        TEST(blocks_have_ggml_s_bytes),
         TEST(bad_writes_change_nothing),
         TEST(empty_parts_drop_out),
         TEST(merged_shards_give_the_whole),

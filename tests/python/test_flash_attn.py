@@ -243,6 +243,29 @@ def test_a_gpu_skips_tokens_that_overflow_their_sequence(gpu):
     assert caches[0, :, :, 0, 0].nonzero().tolist() == [[0, 15], [1, 4], [1, 5]]
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("slopes_kind", [None, "each"])
+def test_an_fp8_cache_with_descales(device, is_packed, slopes_kind):
+    caches = random(device, 2, 2, 16).to(torch.float8_e4m3fn)
+    descales = torch.rand(2, 2, KV_HEADS, device=device) + 0.5
+    options = {"k_descale": descales[0], "v_descale": descales[1]}
+    options["alibi_slopes"], slopes = make_slopes(device, slopes_kind, 2)
+    q = random(device, 2, 3, heads=HEADS)
+    new = random(device, 2, 2, 3)
+    appended = {"cu_seqlens_k_new": offsets(device, [3, 3])} if is_packed else {}
+    k, v = new.flatten(1, 2) if is_packed else new
+    out = fa.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=13, **appended, **options)
+
+    stored = caches.float() * descales[:, :, None, :, None]
+    assert_close(stored[:, :, 13:], new.double(), 0.04)
+    expected = torch.stack([exact(q[b], *stored[:, b], slopes[b])[0] for b in range(2)])
+    assert_close(out, expected)
+    assert_close(fa.flash_attn_func(q, *caches, **options), expected)
+    lengths = (offsets(device, [3, 3]), offsets(device, [16, 16]), 3, 16)
+    packed = fa.flash_attn_varlen_func(q.flatten(0, 1), *caches.flatten(1, 2), *lengths, **options)
+    assert_close(packed, expected.flatten(0, 1))
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -257,6 +280,7 @@ def test_a_gpu_skips_tokens_that_overflow_their_sequence(gpu):
         ({"block_table": indices("cpu", [[0], [1]]), "cache_batch_idx": indices("cpu", [0, 1])}, "at most one"),
         ({"alibi_slopes": torch.ones(3, HEADS)}, "alibi_slopes is"),
         ({"q_descale": torch.ones(2, 2)}, "q_descale is not offered"),
+        ({"k_descale": torch.ones(2, 2)}, "k is no float8_e4m3fn tensor"),
         ({"casual": True}, "casual is no argument"),
     ],
 )

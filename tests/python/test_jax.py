@@ -327,13 +327,18 @@ def test_explicit_sharding_needs_shard_map(cpu):
 
 @pytest.mark.parametrize(
     ("dtype", "row", "stored_as", "tolerance"),
-    [("bfloat16", SIZE, None, 0.02), ("float8_e4m3fn", SIZE, None, 0.15), ("uint8", 34, "q8_0", 0.03)],
+    [
+        ("bfloat16", SIZE, None, 0.02),
+        ("float8_e4m3fn", SIZE, None, 0.15),
+        ("uint8", 34, "q8_0", 0.03),
+        ("uint8", 24, "q5_1", 0.15),
+    ],
 )
 def test_paged_decode_from_a_donated_cache(device, dtype, row, stored_as, tolerance):
     q, k, v = qkv(dtype="bfloat16")
     page_table = np.array([[5, 0, 3], [1, 6, 2]], np.int32)
     slots = (page_table[:, :, None] * 16 + np.arange(16)).reshape(BATCH, KEYS)
-    types = {"k_type": stored_as, "v_type": stored_as, "k_scale": 0.5}
+    types = {"k_type": stored_as, "v_type": stored_as, "k_scale": 0.5, "v_scale": [[1, 2], [0.5, 3]]}
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(k_cache, v_cache):
@@ -393,6 +398,22 @@ def test_scan_and_step_update_a_pool(device):
 
     expected, state = reference_scan(x, dt, A, B, C, pool[0])
     assert_close(run(pool), (expected, np.stack([pool[0], pool[1], state])))
+
+
+def test_a_step_writes_another_pool(device):
+    x, dt, A, B, C = ssd_inputs(1)
+    pool = normal(5, 3, HEADS, SIZE, 16)
+    results = jax.jit(ak.ssd_step)(pool, x, dt, A, B, C, state_indices=[2], final_states=pool[:1])
+    expected, state = reference_scan(x, dt, A, B, C, pool[2])
+    assert_close(results, (expected, state[None]))
+
+
+def test_a_bias_that_repeats_gets_the_sum(device):
+    q, k, v = qkv()
+    bias = normal(3, 1, 2, QUERIES, KEYS)
+    repeated = jax.grad(lambda bias: ak.flash_attention(q, k, v, bias=jnp.tile(bias, (1, 2, 1, 1))).sum())(bias)
+    got = jax.grad(lambda bias: ak.flash_attention(q, k, v, bias=bias, broadcast_by_remainder=True).sum())(bias)
+    assert_close(got, repeated)
 
 
 def test_packing_and_its_gradient(device):

@@ -71,11 +71,21 @@ def step(q, k, v):
     return attnkit.ssd_step(pool, q[:, 0], q[:, 1, :, 0].abs(), -q[0, 0, :, 0].abs(), k[:, 0], v[:, 0]) + pool[..., 0]
 
 
+def step_to_another_pool(q, k, v):
+    pool = q[:, :4, :1].mT * k[:, :4, :1]
+    final = pool * 2
+    attnkit.ssd_step(pool, q[:, 0], q[:, 1, :, 0].abs(), -q[0, 0, :, 0].abs(), k[:, 0], v[:, 0], final_states=final)
+    return final
+
+
 WITH_GRADIENTS = {
     "flash": lambda q, k, v: attnkit.flash_attention(
         q, k, v, window=(5, None), align="start", scale=0.3, sinks=q[0, 0, :, 0], bias=k[0, :, 0, :16]
     ),
     "out": lambda q, k, v: attnkit.flash_attention(q, k, v, kv_lengths=indices(q, 9), dropout=0.2, seed=3, out=q * 2),
+    "repeating bias": lambda q, k, v: attnkit.flash_attention(
+        q, k, v, bias=k[..., :16].transpose(1, 2), broadcast_by_remainder=True
+    ),
     "splash": lambda q, k, v: attnkit.splash_attention(q, k, v, MASK),
     "blocks": lambda q, k, v: attnkit.blocksparse_attention(
         q, k, v, indices(q, 1, 0).bool().view(1, 1, 2, 1), block_size=(8, 16)
@@ -95,6 +105,7 @@ CALLS = WITH_GRADIENTS | {
     "scan": lambda q, k, v: attnkit.ssd_scan(q[0], q[1, ..., 0], -q[0, 0, :, 0].abs(), k[0], v[0], dt_softplus=True)[1],
     "scan in a pool": scan_in_pool,
     "step": step,
+    "step to another pool": step_to_another_pool,
 }
 
 

@@ -11,6 +11,7 @@ from checks import assert_close, exact, random_qkv
 import attnkit
 
 ROW_BYTES = {"f16": 256, "bf16": 256, "fp8_e4m3": 128, "q8_0": 136, "q4_0": 72}
+ROW_BYTES |= {"q4_1": 80, "q5_0": 88, "q5_1": 96, "iq4_nl": 72}
 
 
 @pytest.mark.parametrize("cache_type", ROW_BYTES)
@@ -51,6 +52,25 @@ def test_a_tree_of_speculative_tokens(device):
     mask[..., -4:] = torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]])
     assert "decode" in attnkit.attention_kernel(q[:, :4], k, v, mask=mask)
     assert_close(attnkit.flash_attention(q[:, :4], k, v, mask=mask), exact(q[:, :4], k, v, attn_mask=mask), 2e-3)
+
+
+def test_each_sequence_has_its_own_scales(device):
+    q, k, v = random_qkv(device)
+    scales = {name: torch.rand(2, 2, device=device) + 0.5 for name in ("k_scale", "v_scale")}
+    caches = torch.empty(2, *k.shape, device=device).to(torch.float8_e4m3fn)
+    attnkit.write_cache(k, v, *caches, torch.arange(140, device=device).view(2, 70), **scales)
+    stored = [cache.float() * scale[:, None, :, None] for cache, scale in zip(caches, scales.values(), strict=True)]
+    assert_close(stored[0], k.double(), 0.04)
+    assert_close(attnkit.flash_attention(q, *caches, **scales), exact(q, *stored))
+
+
+@pytest.mark.parametrize("int8", ["int8", torch.int8])
+def test_int8_products(device, int8):
+    q, k, v = random_qkv(device)
+    cache = torch.empty(2, 70, 2, 34, dtype=torch.uint8, device=device)
+    attnkit.write_cache(k, None, cache, None, torch.arange(140, device=device).view(2, 70), k_type="q8_0")
+    out = attnkit.flash_attention(q[:, :1], cache, v, k_type="q8_0", compute_type=int8)
+    assert_close(out, exact(q[:, :1], k, v), 0.02)
 
 
 def test_a_graph_replays_a_changing_batch(gpu):

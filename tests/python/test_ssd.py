@@ -60,6 +60,25 @@ def test_steps_continue_a_scan_in_a_pool(device):
     assert not pool[[0, 2]].any()
 
 
+def test_a_step_writes_another_pool(device):
+    x, dt, B, C = (torch.randn(2, *shape, device=device) for shape in ((4, 8), (4,), (2, 16), (2, 16)))
+    inputs = (x, dt.abs(), -torch.rand(4, device=device), B, C)
+    pool = torch.randn(5, 4, 8, 16, device=device)
+    before = pool.clone()
+    in_place = pool[[4, 1]]
+    expected = attnkit.ssd_step(in_place, *inputs)
+    for states, options in ((pool, {}), (None, {"initial_states": pool})):
+        final = torch.zeros_like(in_place)
+        out = attnkit.ssd_step(states, *inputs, state_indices=[4, 1], final_states=final, **options)
+        assert torch.equal(out, expected)
+        assert torch.equal(final, in_place)
+        assert torch.equal(pool, before)
+    with pytest.raises(attnkit.Error, match="states is missing"):
+        attnkit.ssd_step(None, *inputs)
+    with pytest.raises(attnkit.Error, match="states is given with initial_states"):
+        attnkit.ssd_step(in_place, *inputs, initial_states=pool, final_states=final)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -37,6 +37,21 @@ def test_autograd_agrees_with_float64(device, dtype, tolerance, sink_count):
         assert_close(got, truth.double(), tolerance)
 
 
+@pytest.mark.parametrize("extents", [(2, 2), (1, 2), (2, 1)])
+def test_a_bias_that_repeats_gets_the_sum(device, extents):
+    q, k, v = (torch.cat([x, x.flip(1)]) for x in random_qkv(device, length=9))
+    (bias,) = leaves(torch.randn(*extents, 9, 9, device=device))
+    options = {"bias": bias, "broadcast_by_remainder": True}
+    out, lse = attnkit.flash_attention(q, k, v, return_lse=True, **options)
+    expected = exact(q, k, v, attn_mask=bias.double().repeat(4 // extents[0], 4 // extents[1], 1, 1))
+    assert_close(out, expected)
+    (truth,) = torch.autograd.grad(expected, bias, q.double())
+    assert_close(torch.autograd.grad(out, bias, q)[0], truth.double())
+    dbias = attnkit.flash_attention_backward(q, q, k, v, out, lse, return_dbias=True, **options)[3]
+    assert dbias.shape == bias.shape
+    assert_close(dbias, truth.double())
+
+
 def test_sparse_calls_are_differentiable(device):
     inputs = leaves(*random_qkv(device, length=64))
     blocks = torch.eye(4, dtype=torch.bool, device=device)

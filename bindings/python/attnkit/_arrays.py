@@ -11,7 +11,7 @@ import numpy as np
 
 from ._header import MAX_RANK, Tensor, Type
 from ._library import Error
-from ._values import type_code
+from ._values import array_type
 
 
 class Array(Protocol):
@@ -30,7 +30,7 @@ _DLPACK_CPU = 1  # kDLCPU
 
 # Types that have no dtype everywhere, so an array of bytes may hold them. ggml's store 32 values in a block.
 _BLOCK_VALUES = 32
-BLOCK_BYTES = {Type.Q8_0: 34, Type.Q4_0: 18}
+BLOCK_BYTES = {Type.Q8_0: 34, Type.Q4_0: 18, Type.Q4_1: 20, Type.Q5_0: 22, Type.Q5_1: 24, Type.IQ4_NL: 18}
 _TYPES_IN_BYTES = (Type.FP8_E4M3, *BLOCK_BYTES)
 _BYTE_DTYPES = ("uint8", "int8", "|V1", "|S1")  # an fp8 dtype is not among them: its bytes already have a meaning
 
@@ -118,12 +118,12 @@ def new(first: Any, shape: Sequence[int], dtype: str | None = None, zeroed: bool
 def stored_type(name: str, array: Any, stated_type: int | None) -> Type:
     """The array's own type, or `stated_type` where the array holds that type's bytes."""
     if stated_type is None:
-        return type_code(name, array.dtype)
+        return array_type(name, array.dtype)
     stated = Type(stated_type)
     holds_its_bytes = dtype_of(array) in _BYTE_DTYPES and stated in _TYPES_IN_BYTES
-    if not holds_its_bytes and type_code(name, array.dtype) != stated:
+    if not holds_its_bytes and array_type(name, array.dtype) != stated:
         expected = stated.name.lower()
-        raise Error(f"{name} has type {array.dtype}; expected {expected}, or bytes for fp8_e4m3, q8_0 and q4_0")
+        raise Error(f"{name} has type {array.dtype}; expected {expected}, or bytes for fp8_e4m3 and ggml's types")
     return stated
 
 

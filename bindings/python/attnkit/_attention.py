@@ -113,6 +113,16 @@ def _allocate_forward(q: Any, arguments: Arguments) -> Arguments:
     return results
 
 
+def _dbias_shape(arguments: Arguments) -> Any:
+    """The library sums only along axes of 1. Where a bias repeats, `sum_repeats` does the rest."""
+    shape = arguments["bias"].shape
+    q = arguments["q"]
+    if not arguments.get("broadcast_by_remainder") or len(shape) != 4 or q.ndim < 3:
+        return shape
+    batch = max(arguments["cu_seqlens_q"].shape[0] - 1, 0) if "cu_seqlens_q" in arguments else q.shape[0]
+    return (1 if shape[0] == 1 else batch, 1 if shape[1] == 1 else q.shape[-2], *shape[2:])
+
+
 def _allocate_gradients(q: Any, arguments: Arguments) -> Arguments:
     is_varlen = "cu_seqlens_q" in arguments or "cu_seqlens_k" in arguments
     results = {}
@@ -126,7 +136,7 @@ def _allocate_gradients(q: Any, arguments: Arguments) -> Arguments:
     if arguments.get("return_dbias"):
         if "bias" not in arguments:
             raise Error("bias is missing; return_dbias needs it")
-        results["dbias"] = new(q, arguments["bias"].shape, "float32")
+        results["dbias"] = new(q, _dbias_shape(arguments), "float32")
     return results
 
 
@@ -134,11 +144,14 @@ _QKV: dict[str, Kind] = {"q": ROWS, "k": Rows(type_option="k_type"), "v": Rows(t
 _OPTIONS = kinds_of(AttentionOptions)
 _RING_OPTIONS = {"ring": Handle(Ring, "transport"), "q_spans": SPANS, "kv_spans": SPANS, "shared_queries": FLAG}
 
+# PyTorch's schemas follow the order of the tables, and like the C structs they only grow at the end.
+_LAST_OPTIONS = {"broadcast_by_remainder": _OPTIONS.pop("broadcast_by_remainder")}
+
 FORWARD = Operator(
     "flash_attention",
     "ak_flash_attention",
     inputs=_QKV,
-    options=_OPTIONS | _RING_OPTIONS,
+    options=_OPTIONS | _RING_OPTIONS | _LAST_OPTIONS,
     results=("out", "lse"),
     allocate=_allocate_forward,
     complete=_complete,
@@ -152,7 +165,8 @@ BACKWARD = Operator(
     inputs=_QKV | {"dout": ROWS, "out": ROWS, "lse": FLOATS},
     options={"dlse": FLOAT32S, "return_dsinks": FLAG, "return_dbias": FLAG}
     | {name: kind for name, kind in _OPTIONS.items() if name != "out"}
-    | _RING_OPTIONS,
+    | _RING_OPTIONS
+    | _LAST_OPTIONS,
     results=("dq", "dk", "dv", "dsinks", "dbias"),
     allocate=_allocate_gradients,
     complete=_complete,
@@ -187,13 +201,22 @@ def _ring_options(ring: Any, spans: Spans, kv_spans: Spans | None, shared_querie
     }
 
 
+def sum_repeats(gradient: Any, shape: Sequence[int]) -> Any:
+    """The gradient of an input of this shape, which repeats along its first two axes."""
+    batch, heads = shape[:2]
+    if (batch, heads) == tuple(gradient.shape[:2]):
+        return gradient
+    batch_repeats = gradient.shape[0] // max(batch, 1)
+    head_repeats = gradient.shape[1] // max(heads, 1)
+    return gradient.reshape(batch_repeats, batch, head_repeats, heads, *gradient.shape[2:]).sum((0, 2))
+
+
 def sum_to_input(gradient: Any, given: Any) -> Any:
-    """An input that `_complete` broadcast gets the sum, in its own shape."""
-    if gradient.ndim == 4 and getattr(given, "ndim", 4) == 2:
-        return gradient[0, 0]
-    if gradient.ndim == 4 and gradient.shape[0] != getattr(given, "shape", gradient.shape)[0]:
-        return gradient.sum(0)[None]
-    return gradient
+    """An input that was broadcast gets the sum, in its own shape."""
+    if gradient.ndim != 4:
+        return gradient
+    shape = getattr(given, "shape", gradient.shape)
+    return gradient[0, 0] if len(shape) == 2 else sum_repeats(gradient, shape)
 
 
 # ---- The public calls ----

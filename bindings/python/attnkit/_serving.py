@@ -24,9 +24,9 @@ from ._operator import Operator, Unpack, kinds_of, lists_options, new_out
 
 
 class CacheOptions(TypedDict, total=False):
-    k_type: Annotated[TypeName, '"fp8_e4m3", "q8_0" or "q4_0": what the bytes of k_cache hold']
+    k_type: Annotated[TypeName, 'what the bytes of k_cache hold: "fp8_e4m3", or one of ggml\'s types, such as "q8_0"']
     v_type: Annotated[TypeName, "likewise for v_cache"]
-    k_scale: Annotated[Float32s, "[Hkv] or [1]: a key is divided by it"]
+    k_scale: Annotated[Float32s, "[1], [Hkv] or [B, Hkv]: a key is divided by it"]
     v_scale: Annotated[Float32s, "likewise for values"]
     threads: Threads
     checked: Checked

@@ -37,7 +37,7 @@ def _split_limit(name: str, limit: Any, first: Any) -> Arguments:
 _LIMIT = Group(_split_limit, dt_min=REAL, dt_max=REAL)
 
 
-class StepOptions(TypedDict, total=False):
+class _SharedOptions(TypedDict, total=False):
     D: Annotated[Floats, "[H] or [H, P]: out gains D * x"]
     z: Annotated[Array | None, ROWS, "like x: out is multiplied by z * sigmoid(z)"]
     dt_bias: Annotated[Floats, "[H], added to dt"]
@@ -51,7 +51,12 @@ class StepOptions(TypedDict, total=False):
     checked: Checked
 
 
-class ScanOptions(StepOptions, total=False):
+class StepOptions(_SharedOptions, total=False):
+    initial_states: Annotated[Array | None, ROWS, "[slots, H, P, N], to read where `states` is None"]
+    final_states: Annotated[Array | None, IN_PLACE, "[slots, H, P, N], another pool to store the new states in"]
+
+
+class ScanOptions(_SharedOptions, total=False):
     cu_seqlens: Annotated[Indices, "[batch + 1]: the offsets at which sequences start"]
     chunk_size: Annotated[Integer, "with cu_chunk_seqlens: a power of two that no chunk exceeds"]
     cu_chunk_seqlens: Annotated[Indices, "[chunks + 1]: the offsets at which chunks start"]
@@ -104,8 +109,8 @@ SCAN = Operator(
 STEP = Operator(
     "ssd_step",
     "ak_ssd_step",
-    inputs=_INPUTS | {"states": IN_PLACE},
-    options=kinds_of(StepOptions),
+    inputs=_INPUTS,
+    options={"states": IN_PLACE} | kinds_of(StepOptions),
     results=("out",),
     allocate=lambda x, arguments: new_out(x, arguments, x.shape, zeroed=False),
     query="ak_ssd_step_query",
@@ -129,11 +134,20 @@ def ssd_scan(
     return tuple(results[name] if given.get(name) is None else given[name] for name in names)
 
 
+def step_arguments(states: Array | None, others: Arguments) -> Arguments:
+    """With `final_states`, `states` is only read, and so is what the library calls initial_states."""
+    is_only_read = others.get("final_states") is not None and others.get("initial_states") is None
+    return others | {"initial_states" if is_only_read else "states": states}
+
+
 @lists_options(StepOptions)
 def ssd_step(
-    states: Array, x: ArrayT, dt: Values, A: Values, B: Array, C: Array, **options: Unpack[StepOptions]
+    states: Array | None, x: ArrayT, dt: Values, A: Values, B: Array, C: Array, **options: Unpack[StepOptions]
 ) -> ArrayT:
-    """Takes `states` [slots, H, P, N] through x [batch, H, P] or [batch, tokens, H, P], in place. Returns out."""
-    results = STEP.call(x, {"x": x, "dt": dt, "A": A, "B": B, "C": C, "states": states, **options})
+    """Takes `states` [slots, H, P, N] through x [batch, H, P] or [batch, tokens, H, P], in place. Returns out.
+
+    With `final_states` the new states go there instead, to slot b unless `final_state_indices` says otherwise.
+    """
+    results = STEP.call(x, step_arguments(states, {"x": x, "dt": dt, "A": A, "B": B, "C": C, **options}))
     out: ArrayT = {**options, **results}["out"]
     return out

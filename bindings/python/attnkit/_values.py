@@ -61,12 +61,25 @@ def choice(name: str, value: Any, choices: type[enum.IntEnum]) -> int:
         raise Error(f"{name} is {value!r}; expected one of {', '.join(members)}") from None
 
 
+def _unknown_type(name: str, text: str) -> Error:
+    blocks = "q8_0, q4_0, q4_1, q5_0, q5_1 or iq4_nl"
+    return Error(f"{name} has type {text}; attnkit takes {', '.join(_DTYPES.values())}, bool and bytes of {blocks}")
+
+
 def type_code(name: str, dtype: Any) -> Type:
     """The ak_type of a NumPy or PyTorch dtype, or of a type's name."""
     text = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.").lower()
     if text not in _TYPES_BY_NAME:
-        raise Error(f"{name} has type {text}; attnkit takes {', '.join(_DTYPES.values())}, bool and q8_0 or q4_0 bytes")
+        raise _unknown_type(name, text)
     return _TYPES_BY_NAME[text]
+
+
+def array_type(name: str, dtype: Any) -> Type:
+    """The same for an array's dtype, which cannot be int8: that is only a compute_type."""
+    code = type_code(name, dtype)
+    if code == Type.INT8:
+        raise _unknown_type(name, "int8")
+    return code
 
 
 def is_pair(value: Any) -> bool:

@@ -30,12 +30,11 @@ _TUNING = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata")
 _REFUSED = {
     "qv": "join it to q, over keys stored as [v, k], and call attnkit.flash_attention",
     "q_descale": "queries cannot be fp8",
-    "k_descale": "queries cannot be fp8; for an fp8 cache, give attnkit.flash_attention a k_scale",
-    "v_descale": "queries cannot be fp8; for an fp8 cache, give attnkit.flash_attention a v_scale",
 }
+_SCALES = {"k_descale": "k_scale", "v_descale": "v_scale"}
 
 # The options whose first axis is the batch.
-_PER_SEQUENCE = ("alibi_slopes", "q_lengths", "kv_lengths", "kv_valid", "page_table")
+_PER_SEQUENCE = ("alibi_slopes", "q_lengths", "kv_lengths", "kv_valid", "page_table", "k_scale", "v_scale")
 
 
 def _options(
@@ -55,7 +54,7 @@ def _options(
         elif name in _REFUSED:
             if value is not None:
                 raise Error(f"{name} is not offered: {_REFUSED[name]}")
-        elif name not in _TUNING:
+        elif name not in _TUNING and name not in _SCALES:
             raise Error(f"{name} is no argument of this function in FlashAttention-2 or -3")
     return options
 
@@ -90,6 +89,20 @@ def _slopes(alibi_slopes: Tensor | None, batch: int, heads: int) -> Tensor | Non
     if batch == 0:
         return None
     return alibi_slopes[0].detach() if batch == 1 or alibi_slopes.stride(0) == 0 else alibi_slopes.detach()
+
+
+def _scales(keywords: Options, batch: int, k: Tensor, v: Tensor) -> Options:
+    """The options for k_descale and v_descale [B, Hkv], which FlashAttention-3 applies to fp8 alone."""
+    options: Options = {}
+    for (name, option), cache in zip(_SCALES.items(), (k, v), strict=True):
+        scale = keywords.get(name)
+        if scale is None:
+            continue
+        if getattr(cache, "dtype", None) != torch.float8_e4m3fn or cache.ndim < 3:
+            raise Error(f"{name} is given, but {name[0]} is no float8_e4m3fn tensor of shape [..., Hkv, D]")
+        _check_shape(name, scale, batch, cache.shape[-2])
+        options[option] = scale
+    return options
 
 
 def _arange(count: int, like: Tensor) -> Tensor:
@@ -192,6 +205,8 @@ def flash_attn_func(
     """
     _check_shape("q", q, "B", "Sq", "Hq", "D")
     options = _options(softmax_scale, causal, window_size, softcap, keywords)
+    if keywords:
+        options |= _scales(keywords, q.shape[0], k, v)
     options["alibi_slopes"] = _slopes(alibi_slopes, q.shape[0], q.shape[2])
     if alibi_slopes is not None:  # they may divide the call by sequence
         _check_shape("k", k, q.shape[0], "Sk", "Hkv", "D")
@@ -240,6 +255,7 @@ def flash_attn_varlen_func(
     _check_indices("block_table", block_table, q, batch, "max_pages")
 
     options = _options(softmax_scale, causal, window_size, softcap, keywords)
+    options |= _scales(keywords, batch, k, v)
     options["alibi_slopes"] = _slopes(alibi_slopes, batch, q.shape[1])
     options["cu_seqlens_q"] = cu_seqlens_q.int()
     options["q_lengths"] = _int32(seqused_q)
@@ -418,6 +434,8 @@ def flash_attn_with_kvcache(
     capacity = _capacity(pages, page_size)
 
     options = _options(softmax_scale, causal, window_size, softcap, keywords)
+    scales = _scales(keywords, batch, k_cache, v_cache)
+    options |= scales
     options["alibi_slopes"] = _slopes(alibi_slopes, batch, q.shape[-2])
     options["page_table"] = pages
     if cu_seqlens_q is not None:
@@ -454,7 +472,12 @@ def flash_attn_with_kvcache(
         sequences, indices = _locate_tokens(q, cu_seqlens_q)
         is_ordered = causal or "window" in options or options.get("chunk")
         q = _rotate(q, cos, sin, starts[sequences] + (indices if is_ordered else 0), rotary_interleaved)
-    if k is not None:
-        write_cache(k, v, k_cache, v_cache, _slots(k, cu_seqlens_k_new, cached, pages, page_size))
+    if k is not None and v is not None:
+        slots = _slots(k, cu_seqlens_k_new, cached, pages, page_size)
+        if scales and cu_seqlens_k_new is not None:  # each packed token becomes a sequence, with its own scales
+            sequences, _ = _locate_tokens(k, cu_seqlens_k_new)
+            scales = {name: scale[sequences] for name, scale in scales.items()}
+            k, v, slots = k[:, None], v[:, None], slots[:, None]
+        write_cache(k, v, k_cache, v_cache, slots, **scales)
     options["kv_lengths"] = cached if k is None else cached + new
     return _attend(q, k_cache, v_cache, options, return_softmax_lse)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from .._attention import BACKWARD, FORWARD
+from .._attention import BACKWARD, FORWARD, sum_repeats
 from .._library import Error
 from ._call import Folding, Result, Settings
 from ._operators import Arrays, run
@@ -65,6 +65,8 @@ def _backward_rule(settings: Settings, saved: Any, cotangents: dict[str, Any]) -
     gradients = run(BACKWARD, settings, arrays | results | given, folding)
     if "sinks" in wanted and arrays["sinks"].size == 1:  # one sink for all heads
         gradients["dsinks"] = gradients["dsinks"].sum(keepdims=True)
+    if "bias" in wanted:
+        gradients["dbias"] = sum_repeats(gradients["dbias"], arrays["bias"].shape)
     return (dict.fromkeys(arrays) | {name: gradients[f"d{name}"].astype(arrays[name].dtype) for name in wanted},)
 
 

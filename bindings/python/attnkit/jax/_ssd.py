@@ -6,7 +6,7 @@ from .._arrays import Arguments, Array
 from .._kinds import Values
 from .._library import Error
 from .._operator import Unpack, lists_options
-from .._ssd import SCAN, STEP, ScanOptions, StepOptions
+from .._ssd import SCAN, STEP, ScanOptions, StepOptions, step_arguments
 from ._call import SameAs
 from ._operators import read, run
 
@@ -37,11 +37,15 @@ def ssd_scan(
 
 @lists_options(StepOptions)
 def ssd_step(
-    states: Array, x: Array, dt: Values, A: Values, B: Array, C: Array, **options: Unpack[StepOptions]
+    states: Array | None, x: Array, dt: Values, A: Values, B: Array, C: Array, **options: Unpack[StepOptions]
 ) -> tuple[jax.Array, jax.Array]:
     """Takes `states` [slots, H, P, N] through x [batch, H, P] or [batch, tokens, H, P]. Returns (out, states).
 
-    The states are copied unless jit may reuse them, as it may donated ones.
+    The states are copied unless jit may reuse them, as it may donated ones. With `final_states`, the second result is
+    that pool, updated.
     """
-    results = run(STEP, *read(STEP, {"x": x, "dt": dt, "A": A, "B": B, "C": C, "states": states, **options}))
-    return results["out"], results["states"]
+    settings, arrays = read(STEP, step_arguments(states, {"x": x, "dt": dt, "A": A, "B": B, "C": C, **options}))
+    if "states" not in arrays and "final_states" not in arrays:
+        raise Error("states is None; ssd_step needs it, or initial_states and final_states")
+    results = run(STEP, settings, arrays)
+    return results["out"], results["states" if "states" in arrays else "final_states"]

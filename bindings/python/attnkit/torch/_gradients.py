@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._arrays import Arguments
-from .._attention import BACKWARD
+from .._attention import BACKWARD, sum_repeats
 from .._kinds import pairs
 from .._packing import pack, unpack
 
@@ -36,6 +36,8 @@ def _attention(values: Arguments, wanted: list[str], dout: Tensor | None, dlse: 
     gradients: Arguments = {name: results[f"d{name}"] for name in ("q", "k", "v", "sinks", "bias") if name in wanted}
     if "sinks" in wanted:  # one may serve all heads
         gradients["sinks"] = gradients["sinks"].sum_to_size(values["sinks"].shape)
+    if "bias" in wanted:
+        gradients["bias"] = sum_repeats(gradients["bias"], values["bias"].shape)
     return gradients
 
 
