@@ -22,6 +22,7 @@ from attnkit.transformers import _batching, _documents, _layer
 TOKENS = 12
 PADDING = 3
 TOLERANCE = 1e-3  # of the largest value
+REFUSAL = "attnkit cannot run"
 
 
 @dataclass
@@ -144,7 +145,7 @@ def _refusal(model_class, config):
         with torch.device("meta"):
             model_class._from_config(copy.deepcopy(config), attn_implementation="attnkit")
     except ValueError as error:
-        if "attnkit cannot run" in str(error):
+        if REFUSAL in str(error):
             return str(error).split(". ")[0]
         raise
     return None
@@ -171,6 +172,8 @@ def check_family(family):
         return Outcome("WRONG", _summary(error))
     with recorded_calls() as calls:
         faults = {name: _fault(cases[name], model, result) for name, result in expected.items()}
+    if any(faults.values()) and all(REFUSAL in fault for fault in faults.values() if fault):
+        return Outcome("refused", next(filter(None, faults.values())))
     if any(faults.values()):
         return Outcome("WRONG", "; ".join(f"{name}: {fault}" for name, fault in faults.items() if fault))
     return Outcome("match" if calls else "no attention", f"{len(calls)} calls in {' '.join(expected)}")

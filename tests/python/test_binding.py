@@ -89,6 +89,7 @@ def test_a_scale_of_zero_counts(device):
     ("options", "message"),
     [
         ({"casual": True}, "casual is no option; did you mean causal"),
+        ({"kv_valid": torch.ones(1, 1, dtype=torch.int64)}, "kv_valid has type int64; expected bool"),
         ({"causal": "no"}, "causal is 'no'"),
         ({"window": 5}, "window is 5"),
         ({"chunk": 2**32 + 4}, "chunk is 4294967300"),

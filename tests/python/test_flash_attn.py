@@ -281,7 +281,7 @@ def test_an_fp8_cache_with_descales(device, is_packed, slopes_kind):
         ({"alibi_slopes": torch.ones(3, HEADS)}, "alibi_slopes is"),
         ({"q_descale": torch.ones(2, 2)}, "q_descale is not offered"),
         ({"k_descale": torch.ones(2, 2)}, "k is no float8_e4m3fn tensor"),
-        ({"casual": True}, "casual is no argument"),
+        ({"casual": True}, "casual is no argument .* did you mean causal"),
     ],
 )
 def test_a_refusal_names_the_cause_and_leaves_the_cache(arguments, cause):

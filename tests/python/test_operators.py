@@ -309,6 +309,28 @@ def test_changes_in_place_are_noticed(device):
             loss.backward()
 
 
+@pytest.mark.parametrize("options", [{}, {"threads": 1}], ids=["plain", "general"])
+def test_compiled_autograd_and_batched_gradients(options):
+    q, k, v = inputs(requires_grad=True)
+    douts = torch.randn(3, *q.shape)
+    for is_causal in (False, True):  # a compiled graph must not keep the first call's options
+        out = attnkit.flash_attention(q, k, v, causal=is_causal, **options)
+        expected = torch.stack([torch.autograd.grad(out, q, dout, retain_graph=True)[0] for dout in douts])
+        batched = torch.autograd.grad(out, q, douts, retain_graph=True, is_grads_batched=True)[0]
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            compiled = torch.autograd.grad(out, q, douts[0])[0]
+        torch.testing.assert_close((batched, compiled), (expected, expected[0]))
+
+
+def test_a_learned_number_is_refused():
+    scale = torch.nn.Parameter(torch.tensor(0.5))
+    q, k, v = inputs()
+    with pytest.raises(attnkit.Error, match="scale requires a gradient"):
+        attnkit.flash_attention(q, k, v, scale=scale)
+    with torch.no_grad():
+        assert_close(attnkit.flash_attention(q, k, v, scale=scale), exact(q, k, v, scale=0.5))
+
+
 def test_what_cannot_work_raises():
     q, k, v = inputs(requires_grad=True)
     (dq,) = torch.autograd.grad(causal(q, k, v).sum(), q, create_graph=True)

@@ -111,3 +111,10 @@ def test_only_plain_bytes_are_read_as_another_type(dtype, k_type):
         attnkit.flash_attention(x, cache, x, k_type=k_type)
     with pytest.raises(attnkit.Error, match="k_cache has type"):
         attnkit.write_cache(x, None, cache, None, [0], k_type=k_type)
+
+
+def test_a_misspelt_keyword_gets_a_suggestion():
+    with pytest.raises(TypeError, match="thread is no option; did you mean threads"):
+        attnkit.merge_attention([], [], thread=1)
+    with pytest.raises(TypeError, match="totl is no option; did you mean total"):
+        attnkit.pack(torch.zeros(1, 2), [0, 2], totl=2)

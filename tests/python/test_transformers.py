@@ -278,6 +278,15 @@ def test_training_compiles_into_one_graph_without_a_mask(device, padding):
     assert not any(isinstance(x, torch.Tensor) and x.shape[-2:] == (20, 20) and x.stride(-1) for x in values)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_follows_new_padding(strict):
+    eager, ours = eager_and_ours("causal/llama")
+    exported = torch.export.export(ours, (), batch("cpu") | {"use_cache": False}, strict=strict).module()
+    inputs = batch("cpu", "left") | {"use_cache": False}
+    real = inputs["attention_mask"].bool()
+    torch.testing.assert_close(exported(**inputs).logits[real], eager(**inputs).logits[real], **CLOSE)
+
+
 def test_decode_from_a_static_cache_compiles_once(device):
     options = batch(device, "left") | {"cache_implementation": "static", "disable_compile": True, "max_new_tokens": 6}
     options |= {"do_sample": False, "eos_token_id": None}

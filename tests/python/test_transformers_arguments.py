@@ -72,3 +72,9 @@ def test_an_argument_is_honoured(device, arguments, expected):
 def test_an_argument_that_is_not_understood_raises(arguments, message):
     with pytest.raises(ValueError, match=message):
         attend("cpu", **arguments)
+
+
+def test_moshi_is_refused_where_it_builds_no_mask():
+    layer = SimpleNamespace(is_causal=True, config=SimpleNamespace(model_type="moshi"))
+    with pytest.raises(ValueError, match="attnkit cannot run Moshi without an attention_mask"):
+        attend("cpu", layer)

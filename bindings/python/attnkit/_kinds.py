@@ -147,6 +147,13 @@ class Float32Table(Table):
         return as_dtype(array, "float32") if dtype_of(array) in ("float16", "bfloat16") else array
 
 
+class BooleanTable(Table):
+    def convert(self, name: str, array: Any, arguments: Arguments) -> Any:
+        if dtype_of(array) == "int64":  # as a tokenizer's mask is; the library has no name for this type
+            raise Error(f"{name} has type int64; expected bool")
+        return array
+
+
 class IndexTable(Table):
     def convert(self, name: str, array: Any, arguments: Arguments) -> Any:
         if dtype_of(array) != "int64":
@@ -226,7 +233,7 @@ DESTINATION = Destination()
 FLOATS = Table("float32")
 FLOAT32S = Float32Table("float32")
 INDICES = IndexTable("int32")
-BOOLEANS = Table("bool")
+BOOLEANS = BooleanTable("bool")
 SPANS = SpanList()
 INTEGER = Scalar(integer, "SymInt", int)
 REAL = Scalar(real, "float", float)

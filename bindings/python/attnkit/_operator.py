@@ -15,7 +15,7 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -45,6 +45,20 @@ def unknown_option(name: str, options: list[str]) -> Error:
     close = difflib.get_close_matches(name, options, n=1)
     hint = f"did you mean {close[0]}?" if close else f"expected one of {', '.join(options)}"
     return UnknownOptionError(f"{name} is no option; {hint}")
+
+
+def checks_names(function: Function) -> Function:
+    """Suggests the option that was meant, for a function whose options are in its signature."""
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        for name in options:
+            if name not in known:
+                raise unknown_option(name, known)
+        return function(*arguments, **options)
+
+    return cast(Function, checked)
 
 
 def kinds_of(options: type) -> dict[str, Kind]:

@@ -5,7 +5,7 @@ from typing import Any
 from ._arrays import Arguments, ArrayT, new
 from ._kinds import BOOLEANS, FLAG, INDICES, INTEGER, REAL, ROWS, Values
 from ._library import Error
-from ._operator import Operator
+from ._operator import Operator, checks_names
 from ._values import count
 
 
@@ -82,6 +82,7 @@ PAD = Operator(
 )
 
 
+@checks_names
 def pack(
     padded: ArrayT, cu_seqlens: Values = None, *, valid: Values = None, total: int | None = None, checked: bool = False
 ) -> tuple[ArrayT, Any]:
@@ -96,6 +97,7 @@ def pack(
     return results["packed"], results["cu_seqlens"] if cu_seqlens is None else cu_seqlens
 
 
+@checks_names
 def unpack(
     packed: ArrayT, cu_seqlens: Values, length: int | None = None, *, valid: Values = None, checked: bool = False
 ) -> ArrayT:
@@ -105,6 +107,7 @@ def unpack(
     return padded
 
 
+@checks_names
 def pad_to_block(x: ArrayT, block: int, value: float = 0) -> ArrayT:
     """Extends the token axis to a multiple of `block`. Segment ids want a `value` of -1."""
     out: ArrayT = PAD.call(x, {"x": x, "block": block, "value": value})["out"]

@@ -20,7 +20,7 @@ from ._kinds import (
     Values,
 )
 from ._library import Error
-from ._operator import Operator, Unpack, kinds_of, lists_options, new_out
+from ._operator import Operator, Unpack, checks_names, kinds_of, lists_options, new_out
 
 
 class CacheOptions(TypedDict, total=False):
@@ -74,6 +74,7 @@ def _merge(outs: list[Any], lses: list[Any], dtype: str | None, threads: int | N
     return results["out"], results["lse"]
 
 
+@checks_names
 def merge_attention(
     outs: Sequence[ArrayT] | ArrayT, lses: Sequence[Array] | Array, *, threads: int | None = None
 ) -> tuple[ArrayT, ArrayT]:

@@ -5,6 +5,7 @@ Each function takes the argument's name, for the error message, and its value.
 
 import enum
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ def count(name: str, value: Any, minimum: int = 0) -> int:
 
 
 def real(name: str, value: Any) -> float:
+    if getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+        raise Error(f"{name} requires a gradient, which a number does not get; detach it")
     try:
         return float(value)
     except (TypeError, ValueError):

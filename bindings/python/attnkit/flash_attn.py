@@ -4,6 +4,8 @@ The positional arguments and the results are those of version 2, and version 3's
 Nothing here reads a tensor that is on a GPU, so every call can be captured in a graph.
 """
 
+import difflib
+import inspect
 import math
 from typing import Any
 
@@ -55,8 +57,15 @@ def _options(
             if value is not None:
                 raise Error(f"{name} is not offered: {_REFUSED[name]}")
         elif name not in _TUNING and name not in _SCALES:
-            raise Error(f"{name} is no argument of this function in FlashAttention-2 or -3")
+            raise _unknown_argument(name)
     return options
+
+
+def _unknown_argument(name: str) -> Error:
+    known = {parameter for function in __all__ for parameter in inspect.signature(globals()[function]).parameters}
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"; did you mean {close[0]}?" if close and name not in known else ""
+    return Error(f"{name} is no argument of this function in FlashAttention-2 or -3{hint}")
 
 
 def _check_shape(name: str, x: Any, *shape: int | str) -> None:

@@ -1,9 +1,7 @@
 """Runs any of the package's operators on JAX arrays, by that operator's table of arguments and rule for results."""
 
-import functools
-import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ import jax.numpy as jnp
 from .._arrays import Planned
 from .._kinds import FLOAT32S, INDICES, Kind
 from .._library import Error
-from .._operator import Function, Operator, unknown_option
+from .._operator import Operator
 from .._values import INT32_MAX, is_pair
 from ._arrays import as_array, seed_halves, static
 from ._call import Call, Folding, Result, Settings
@@ -22,20 +20,6 @@ Arrays = dict[str, jax.Array]
 
 NO_RINGS = "attnkit.jax has no rings; under shard_map, pass K and V round with ppermute and use merge_attention"
 _RING_OPTIONS = ("ring", "spans", "q_spans", "kv_spans", "shared_queries")
-
-
-def checks_names(function: Function) -> Function:
-    """Suggests the option that was meant, for a function whose options are in its signature."""
-    known = inspect.signature(function).parameters
-
-    @functools.wraps(function)
-    def checked(*arguments: Any, **options: Any) -> Any:
-        for name in options:
-            if name not in known:
-                raise unknown_option(name, list(known))
-        return function(*arguments, **options)
-
-    return cast(Function, checked)
 
 
 def _read_array(name: str, kind: Kind, value: Any) -> jax.Array:

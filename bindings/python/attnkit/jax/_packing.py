@@ -9,12 +9,12 @@ import numpy as np
 from .._arrays import Array
 from .._kinds import Values
 from .._library import Error
-from .._operator import Operator
+from .._operator import Operator, checks_names
 from .._packing import PACK, UNPACK
 from .._values import count, real
 from ._arrays import as_array, static
 from ._call import Settings
-from ._operators import Arrays, checks_names, read, run
+from ._operators import Arrays, read, run
 from ._primitive import vary_alike
 
 

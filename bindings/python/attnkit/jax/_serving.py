@@ -10,11 +10,11 @@ from .._arrays import Array
 from .._header import MAX_PARTS
 from .._kinds import Values
 from .._library import Error
-from .._operator import Unpack, lists_options
+from .._operator import Unpack, checks_names, lists_options
 from .._serving import MERGE, WRITE_CACHE, CacheOptions
 from ._arrays import as_array
 from ._call import Folding
-from ._operators import checks_names, read, run
+from ._operators import read, run
 from ._primitive import vary_alike
 
 

@@ -23,15 +23,20 @@ def _no_gradient(operator: Operator) -> Error:
     return Error(f"{operator.name} has no backward pass; call it under torch.no_grad(), or detach its inputs")
 
 
-class _AttnkitFunction(_SingleLevelFunction):
+class AttnkitFunction(_SingleLevelFunction):
     apply: Callable[..., Any]
+
+    @staticmethod
+    def _compiled_autograd_key(context: Any) -> tuple[int]:
+        """Compiled autograd asks for this, which only Function has."""
+        return (context._autograd_function_id,)
 
     @staticmethod
     def jvp(context: Any, *_tangents: Any) -> Any:
         raise Error(f"{context.operator.name} has no forward-mode derivative; use reverse mode")
 
 
-class Overwrite(_AttnkitFunction):
+class Overwrite(AttnkitFunction):
     """Marks a tensor that an operator changes in place, and raises if a gradient ever reaches it."""
 
     @staticmethod
@@ -45,7 +50,7 @@ class Overwrite(_AttnkitFunction):
         raise _no_gradient(context.operator)
 
 
-class Attnkit(_AttnkitFunction):
+class Attnkit(AttnkitFunction):
     """Autograd tracks only positional tensors, so they follow the call, which has them by name."""
 
     @staticmethod

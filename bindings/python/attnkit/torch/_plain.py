@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
 
 from .. import _library
 from .._arrays import Arguments
@@ -19,6 +18,7 @@ from .._attention import BACKWARD, FORWARD
 from .._header import Type
 from .._launch import Entry, Target, torch_target
 from .._values import FLOAT_DTYPES
+from ._autograd import AttnkitFunction
 from ._route import dispatch, is_intercepted
 
 # The flags of a call's form, as in plain.c.
@@ -110,10 +110,8 @@ def _plan_and_stream(q: Any) -> tuple[Plan, int] | None:
     return _plan(device, 0), _state._cuda_getCurrentRawStream(device)
 
 
-class Attention(_SingleLevelFunction):
+class Attention(AttnkitFunction):
     """Puts a call that has run into autograd's graph. It is `Attnkit` of _autograd.py, for q, k and v alone."""
-
-    apply: Callable[..., Tensor]
 
     @staticmethod
     def forward(context: Any, call: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -145,4 +143,4 @@ def attend_plainly(q: Any, k: Any, v: Any, options: Arguments, form: int = 0) ->
         return None
     plan, stream = where
     result = _extension("attend")(plan, stream, q, k, v, options, form | _GRAD_ENABLED if _is_grad_enabled() else form)
-    return Attention.apply(result, q, k, v) if type(result) is tuple else result
+    return Attention.apply(result, q, k, v) if type(result) is tuple else result  # type: ignore[no-any-return]

@@ -38,6 +38,11 @@ def is_intercepted() -> bool:
     return bool(_state._dispatch_tls_is_dispatch_key_included(_state.DispatchKey.PreDispatch))
 
 
+def _is_batched_gradient(dout: Any) -> bool:
+    """`is_grads_batched` and vectorised Jacobians use an older vmap, of which only the tensor itself tells."""
+    return isinstance(dout, torch.Tensor) and bool(_state._functorch.is_legacy_batchedtensor(dout))
+
+
 def _into_destination(operator: Operator, name: str, first: torch.Tensor, arguments: Arguments) -> Arguments:
     """Makes a new result and copies it, so that PyTorch knows what became of the destination."""
     destination = arguments.pop(name)
@@ -58,6 +63,8 @@ def _into_destination(operator: Operator, name: str, first: torch.Tensor, argume
 def dispatch(operator: Operator, first: torch.Tensor, arguments: Arguments) -> Arguments:
     """`Operator.run`, as PyTorch expects an operator to behave."""
     is_direct = not _is_compiling() and not first.is_meta and not is_intercepted()
+    if is_direct and "dout" in arguments and _is_batched_gradient(arguments["dout"]):
+        is_direct = False
     needs_gradient = False
     if is_direct:
         values = [x for name in operator.lists for x in arguments[name]] if operator.lists else arguments.values()

@@ -9,6 +9,7 @@ from ..torch._plain import HEAD_MAJOR, attend_plainly
 from ._arguments import IGNORED, read_arguments
 from ._batching import attend_continuous_batch
 from ._documents import attend_documents
+from ._loading import check_layer_without_mask
 from ._mask import LazyMask, as_tensor
 from ._selection import hide_unselected_keys
 
@@ -92,6 +93,8 @@ def attention(
     batch, _, q_length, _ = query.shape
     if attention_mask is None or (arguments and "read_index" in arguments):
         options = _options_without_mask(module, q_length, is_causal, sliding_window)
+        if q_length > 1 and not arguments:
+            check_layer_without_mask(module)
         if arguments and "block_indices" in arguments and others.get("cache_position") is not None:
             options["q_positions"] = others["cache_position"].int().expand(batch, q_length)
     else:

@@ -53,6 +53,15 @@ def _check(model: Any) -> None:
         )
 
 
+def check_layer_without_mask(module: Any) -> None:
+    """Some versions build Moshi's causal mask only where the caller gives a padding mask."""
+    if getattr(getattr(module, "config", None), "model_type", None) == "moshi":
+        raise ValueError(
+            "attnkit cannot run Moshi without an attention_mask: in this version of Transformers its eager attention "
+            'then sees the future, and "sdpa" does not. Pass an attention_mask, or upgrade Transformers'
+        )
+
+
 class _EagerConfig:
     """A config that answers "eager" for one implementation's name."""
 

@@ -132,4 +132,6 @@ def create_mask(**request: Any) -> torch.Tensor:
         request["q_offset"] = request["q_offset"].clone()  # a static cache advances it in place
     if not request["dtype"].is_floating_point:
         request["dtype"] = torch.float32
+    if is_traced() and type(_new_nan(request["dtype"], request["device"])) is not torch.Tensor:
+        return _Elements(request).get()  # torch.export's fake tensors cannot become a subclass
     return _new_mask(_Elements(request), 0, request["q_length"])
