@@ -57,6 +57,18 @@ static void random_calls_match_float64(void **state) {
     for (uint64_t seed = 0; seed < (uint64_t)rounds; seed++) check(random_scenario(&(rng){seed}), seed);
 }
 
+// The CPU takes a vector of heads at a time, and neither its tasks nor the groups begin where those do.
+static void a_step_of_many_heads(void **state) {
+    const unsigned features[] = {POOLS, TWO_POOLS | SLOW_DECAY, KEEPS_EACH};
+    for (size_t n = 0; n < COUNT(features); n++) {
+        ssd_scenario s = {.name = "many heads", .batch = 3, .heads = 35, .groups = 5, .head_size = 19, .type = AK_F32};
+        s.length = 1 + (int)n;
+        s.state_size = 48;
+        s.features = STEP | SKIP | SOFTPLUS | features[n];
+        check(s, n);
+    }
+}
+
 static void a_long_sequence(void **state) {
     EACH_FLOAT (type) {
         ssd_scenario s = {.name = "long",
@@ -314,6 +326,7 @@ int main(int argc, char **argv) {
     rounds = int_argument(argc, argv, 1, is_emulated() ? 60 : 150);
     const struct CMUnitTest tests[] = {
         TEST(random_calls_match_float64),
+        TEST(a_step_of_many_heads),
         TEST(a_long_sequence),
         TEST(resuming_inside_a_chunk),
         TEST(a_huge_decay_and_then_small_ones),

@@ -37,11 +37,16 @@ AK_INLINE vec vec_exp(vec x) {
     return vec_select(x < zero_below, vec_splat(0), vec_fma(parts.fraction, parts.power, parts.power));
 }
 
+// e^x - 1, for x between -87 and 88.
+AK_INLINE vec vec_expm1(vec x) {
+    exp_parts parts = vec_exp_parts(x);
+    return vec_fma(parts.fraction, parts.power, parts.power - 1);
+}
+
 // tanh(x) = expm1(2x) / (expm1(2x) + 2), which stays accurate for the small arguments that a large softcap gives.
 AK_INLINE vec vec_tanh(vec x) {
     const float saturation = 20; // tanh(10) rounds to 1
-    exp_parts parts = vec_exp_parts(vec_clamp(x + x, -saturation, saturation));
-    vec growth = vec_fma(parts.fraction, parts.power, parts.power - 1);
+    vec growth = vec_expm1(vec_clamp(x + x, -saturation, saturation));
     return growth / (growth + 2);
 }
 

@@ -2,8 +2,8 @@
 //
 //   S[i] = exp(dt A) S[i] + dt x[i] B      y[i] = S[i] . C + D x[i]
 //
-// It is bound by reading and writing the states, so each row S[i] lies along the vector lanes, and goes through all the
-// tokens before the next is read.
+// It is bound by reading and writing the states. So each row S[i] lies along the vector lanes, and a block of VEC_LANES
+// rows goes through all the tokens, in L1, before the next is read.
 #include "core/recurrent/ssd.h"
 #include "cpu/gemm/prefetch.h"
 #include "cpu/runtime/define_kernel.h"
@@ -12,78 +12,102 @@
 #include "cpu/simd/rows.h"
 #include "cpu/ssd/decay.h"
 
-enum { PREFETCH_FLOATS = 512 }; // how far ahead in the state
+enum {
+    ROWS_AT_ONCE = 2,         // they share the loads of B and C
+    MAX_TASK_BYTES = 1 << 20, // of states
+};
 
-// One token of one head. The arrays are padded with zeros.
+// One token of up to VEC_LANES heads, one in each lane.
+typedef struct token_rates {
+    vec dt;
+    vec log_decay;  // dt A
+    vec decay;      // exp(dt A)
+    vec slow_decay; // exp(dt A) - 1
+} token_rates;
+
+// One token of one head. The arrays are padded with zeros to whole vectors.
 typedef struct head_token {
-    float B[AK_MAX_SSD_SIZE];
-    float C[AK_MAX_SSD_SIZE];
+    vec B[AK_MAX_SSD_SIZE / VEC_LANES];
+    vec C[AK_MAX_SSD_SIZE / VEC_LANES];
     float x[AK_MAX_SSD_SIZE];
     float y[AK_MAX_SSD_SIZE];
     float dt;
     bool is_slow;      // decay.h
-    float decay;       // exp(dt A), less 1 if it is slow
+    float decay;       // less 1 if it is slow
     char *state_after; // where the state is stored after this token, or NULL
 } head_token;
 
-static void load_token(head_token *token, const ak_ssd *p, ak_row_index at) {
-    ak_row_index at_group = {.batch = at.batch, .token = at.token, .head = at.head / p->group};
-    memset(token, 0, sizeof *token);
-    read_row(p->B.type, token->B, ak_row_at(&p->B, at_group), p->state_size);
-    read_row(p->C.type, token->C, ak_row_at(&p->C, at_group), p->state_size);
-    read_row(p->x.type, token->x, ak_row_at(&p->x, at), p->head_size);
-    float dt_bias = ak_scalar_at(&p->dt_bias, 0, 0, at.head);
-    token->dt = ak_ssd_dt(p, ak_scalar_at(&p->dt, at.batch, at.token, at.head) + dt_bias);
-    float log_decay = token->dt * ak_scalar_at(&p->A, 0, 0, at.head);
-    token->is_slow = is_slow_decay(log_decay);
-    token->decay = token->is_slow ? expm1f(log_decay) : expf(log_decay);
+// Rows of a state in f32, each of whole vectors.
+typedef struct state_rows {
+    char *data;
+    int64_t stride; // in bytes
+} state_rows;
+
+// One token's update of up to VEC_LANES rows.
+typedef struct block_update {
+    const head_token *token;
+    state_rows from, to;
+    int first_channel;
+    int rows;
+    size_t vectors; // of a row
+} block_update;
+
+// While a block goes through its tokens, the next is prefetched at an even pace.
+typedef struct prefetch_stream {
+    const char *next;
+    int64_t step; // in bytes, for each vector that is updated
+} prefetch_stream;
+
+// ---- A token's inputs and output ----
+
+// Clears the last vector of a row that fills only part of it, before the row is read.
+AK_INLINE void clear_padding(float *row, int size) {
+    if (size % VEC_LANES) vec_store(row + size - size % VEC_LANES, vec_splat(0));
+}
+
+static void read_padded(float *to, const ak_rows *tensor, ak_row_index at, int size) {
+    clear_padding(to, size);
+    read_row(tensor->type, to, ak_row_at(tensor, at), size);
+}
+
+// B and C serve all the heads of a group.
+static void load_group(head_token *token, const ak_ssd *p, ak_row_index at) {
+    at.head /= p->group;
+    read_padded((float *)token->B, &p->B, at, p->state_size);
+    read_padded((float *)token->C, &p->C, at, p->state_size);
+}
+
+// For `count` heads from at.head.
+static token_rates compute_rates(const ak_ssd *p, ak_row_index at, int count) {
+    vec dt = vec_splat(0);
+    vec A = vec_splat(0);
+    for (int i = 0; i < count; i++) {
+        int32_t head = at.head + i;
+        dt[i] = ak_scalar_at(&p->dt, at.batch, at.token, head) + ak_scalar_at(&p->dt_bias, 0, 0, head);
+        A[i] = ak_scalar_at(&p->A, 0, 0, head);
+    }
+    token_rates rates;
+    rates.dt = vec_clamp(p->softplus ? vec_softplus(dt) : dt, p->dt_min, p->dt_max);
+    rates.log_decay = rates.dt * A;
+    rates.decay = vec_exp(rates.log_decay);
+    rates.slow_decay = vec_expm1(rates.log_decay);
+    return rates;
+}
+
+static void load_head(head_token *token, const ak_ssd *p, ak_row_index at, const token_rates *rates, int lane) {
+    read_padded(token->x, &p->x, at, p->head_size);
+    token->dt = rates->dt[lane];
+    token->is_slow = is_slow_decay(rates->log_decay[lane]);
+    token->decay = token->is_slow ? rates->slow_decay[lane] : rates->decay[lane];
     token->state_after = ak_ssd_state_after(p, at.batch, at.token, at.head);
 }
 
-// to = decay * from + dt x[i] B, for row i of the state. Returns to . C.
-AK_INLINE float update_row(float *to, const float *from, const head_token *token, int i, int size) {
-    bool is_slow = token->is_slow;
-    float decay = token->decay;
-    float input = token->dt * token->x[i];
-    vec dot = vec_splat(0);
-    for (int n = 0; n < size; n += VEC_LANES) {
-        __builtin_prefetch(from + n + PREFETCH_FLOATS, PREFETCH_FOR_WRITE, PREFETCH_TO_L1);
-        vec before = vec_load(from + n);
-        vec state = vec_fma(before, vec_splat(decay), input * vec_load(token->B + n));
-        if (is_slow) state += before;
-        vec_store(to + n, state);
-        dot = vec_fma(state, vec_load(token->C + n), dot);
-    }
-    return vec_sum(dot);
-}
-
-// The common case: one token, and f32 rows of whole vectors, which go straight from the pool to the pool.
-static void update_state_directly(head_token *token, const ak_ssd *p, const char *state) {
-    float unwanted[AK_MAX_SSD_SIZE];
-    for (int i = 0; i < p->head_size; i++) {
-        float *to = token->state_after ? (float *)(token->state_after + i * p->final.row_stride) : unwanted;
-        token->y[i] = update_row(to, (const float *)(state + i * p->initial.row_stride), token, i, p->state_size);
-    }
-}
-
-// Any other case. A row stays in f32 from token to token, whatever type it is stored in.
-static void update_state(head_token *tokens, const ak_ssd *p, const char *state) {
-    int size = p->state_size;
-    float row[AK_MAX_SSD_SIZE];
-    for (int i = 0; i < p->head_size; i++) {
-        memset(row + size, 0, (size_t)(round_up_to_lanes(size) - size) * sizeof *row);
-        read_row(p->initial.type, row, state + i * p->initial.row_stride, size);
-        for (int t = 0; t < p->varlen.tokens; t++) {
-            tokens[t].y[i] = update_row(row, row, &tokens[t], i, size);
-            char *after = tokens[t].state_after;
-            if (after) write_row(p->final.type, after + i * p->final.row_stride, row, size, 1);
-        }
-    }
-}
-
-// out = (y + D x) * silu(z), or zeros for a sequence that has no state.
-static void store_output(head_token *token, const ak_ssd *p, ak_row_index at, bool has_state) {
-    if (p->D.data) {
+// out = (y + D x) * silu(z)
+static void store_output(head_token *token, const ak_ssd *p, ak_row_index at) {
+    if (p->D.data && p->D.token_stride == 0) {
+        float D = ak_scalar_at(&p->D, 0, 0, at.head);
+        for (int i = 0; i < p->head_size; i++) token->y[i] += D * token->x[i];
+    } else if (p->D.data) {
         for (int i = 0; i < p->head_size; i++) token->y[i] += ak_scalar_at(&p->D, 0, i, at.head) * token->x[i];
     }
     if (p->z.data) {
@@ -92,34 +116,146 @@ static void store_output(head_token *token, const ak_ssd *p, ak_row_index at, bo
         for (int i = 0; i < p->head_size; i += VEC_LANES)
             vec_store(token->y + i, vec_silu_gate(vec_load(token->y + i), vec_load(z + i)));
     }
-    write_row(p->out.type, ak_row_at(&p->out, at), token->y, p->head_size, has_state ? 1 : 0);
+    write_row(p->out.type, ak_row_at(&p->out, at), token->y, p->head_size, 1);
+}
+
+// ---- The state ----
+
+// Lane i of the result is the sum of the lanes of x[i].
+AK_INLINE vec sum_each(vec x[VEC_LANES]) {
+    unrolled_for (int count = VEC_LANES / 2; count > 0; count /= 2) {
+        unrolled_for (int i = 0; i < count; i++) x[i] = vec_add_pairs(x[2 * i], x[2 * i + 1]);
+    }
+    return x[0];
+}
+
+// Updates `rows` rows from row `first` of a block, and leaves the terms of their y in the lanes of `dots`.
+AK_INLINE void update_rows(const block_update *block, vec *dots, prefetch_stream *prefetch, int first, int rows,
+                           bool is_slow) {
+    const head_token *token = block->token;
+    vec decay = vec_splat(token->decay);
+    vec input[ROWS_AT_ONCE];
+    vec dot[ROWS_AT_ONCE];
+    unrolled_for (int i = 0; i < rows; i++) {
+        input[i] = vec_splat(token->dt * token->x[block->first_channel + first + i]);
+        dot[i] = vec_splat(0);
+    }
+#pragma GCC unroll 4
+    for (size_t n = 0; n < block->vectors; n++) {
+        vec B = token->B[n];
+        vec C = token->C[n];
+        unrolled_for (int i = 0; i < rows; i++) {
+            __builtin_prefetch(prefetch->next, PREFETCH_FOR_READ, PREFETCH_TO_L1);
+            prefetch->next += prefetch->step;
+            vec before = vec_load(block->from.data + (first + i) * block->from.stride + n * sizeof(vec));
+            vec state = vec_fma(before, decay, input[i] * B);
+            if (is_slow) state += before;
+            vec_store(block->to.data + (first + i) * block->to.stride + n * sizeof(vec), state);
+            dot[i] = vec_fma(state, C, dot[i]);
+        }
+    }
+    unrolled_for (int i = 0; i < rows; i++) dots[first + i] = dot[i];
+}
+
+// to = decay * from + dt x B. Returns to . C, with a row in each lane. `is_slow` should be a constant.
+AK_INLINE vec update_block(const block_update *block, prefetch_stream *prefetch, bool is_slow) {
+    vec dots[VEC_LANES];
+    int i = 0;
+    for (; i + ROWS_AT_ONCE <= block->rows; i += ROWS_AT_ONCE)
+        update_rows(block, dots, prefetch, i, ROWS_AT_ONCE, is_slow);
+    for (; i < block->rows; i++) update_rows(block, dots, prefetch, i, 1, is_slow);
+    for (; i < VEC_LANES; i++) dots[i] = vec_splat(0);
+    return sum_each(dots);
+}
+
+// Whether the kernel can read and write a pool's rows where they lie.
+static bool is_direct(const ak_state_pool *pool, int size) { return pool->type == AK_F32 && size % VEC_LANES == 0; }
+
+// A row stays in f32 from token to token, whatever type it is stored in.
+static void update_state(head_token *tokens, const ak_ssd *p, char *state) {
+    int size = p->state_size;
+    int stride = round_up_to_lanes(size);
+    _Alignas(vec) float floats[VEC_LANES * AK_MAX_SSD_SIZE];
+    const state_rows buffer = {.data = (char *)floats, .stride = stride * (int64_t)sizeof(float)};
+    prefetch_stream prefetch = {.step = ak_row_bytes(p->initial.type, VEC_LANES) / p->varlen.tokens};
+
+    for (int first = 0; first < p->head_size; first += VEC_LANES) {
+        block_update block = {
+            .from = {.data = state + first * p->initial.row_stride, .stride = p->initial.row_stride},
+            .first_channel = first,
+            .rows = ak_min(VEC_LANES, p->head_size - first),
+            .vectors = (size_t)stride / VEC_LANES,
+        };
+        prefetch.next = block.from.data + block.rows * block.from.stride;
+        if (!is_direct(&p->initial, size)) {
+            for (int i = 0; i < block.rows; i++) clear_padding(floats + i * stride, size);
+            read_rows(p->initial.type, floats, stride, block.from.data, block.from.stride, block.rows, size);
+            block.from = buffer;
+        }
+        for (head_token *token = tokens; token < tokens + p->varlen.tokens; token++) {
+            char *after = token->state_after ? token->state_after + first * p->final.row_stride : NULL;
+            bool writes_pool = after && is_direct(&p->final, size);
+            block.token = token;
+            block.to = writes_pool ? (state_rows){.data = after, .stride = p->final.row_stride} : buffer;
+            vec y = token->is_slow ? update_block(&block, &prefetch, true) : update_block(&block, &prefetch, false);
+            vec_store(token->y + first, y);
+            if (after && !writes_pool)
+                write_rows(p->final.type, after, p->final.row_stride, floats, stride, block.rows, size);
+            block.from = block.to;
+        }
+    }
+}
+
+// ---- The kernel ----
+
+// Takes up to VEC_LANES heads of one sequence, from `first`, through the tokens.
+static void step_heads(const ak_ssd *p, ak_row_index first, int count) {
+    int token_count = p->varlen.tokens;
+    token_rates rates[AK_MAX_STEP_TOKENS];
+    head_token tokens[AK_MAX_STEP_TOKENS];
+    ak_row_index at = first;
+    for (at.token = 0; at.token < token_count; at.token++) rates[at.token] = compute_rates(p, at, count);
+
+    for (int lane = 0; lane < count; lane++) {
+        at.head = first.head + lane;
+        char *state = ak_state_at(&p->initial, 0, at.batch, at.head);
+        if (!state) {
+            for (at.token = 0; at.token < token_count; at.token++)
+                memset(ak_row_at(&p->out, at), 0, (size_t)ak_row_bytes(p->out.type, p->head_size));
+            continue;
+        }
+        for (at.token = 0; at.token < token_count; at.token++) {
+            if (lane == 0 || at.head % p->group == 0) load_group(&tokens[at.token], p, at);
+            load_head(&tokens[at.token], p, at, &rates[at.token], lane);
+        }
+        update_state(tokens, p, state);
+        for (at.token = 0; at.token < token_count; at.token++) store_output(&tokens[at.token], p, at);
+    }
 }
 
 // The items are [sequence][head].
-static void step_heads(const void *problem, int64_t first, int64_t end) {
+static void run_task(const void *problem, int64_t first, int64_t end) {
     const ak_ssd *p = problem;
-    int token_count = p->varlen.tokens;
-    assert(token_count <= AK_MAX_STEP_TOKENS);
+    assert(p->varlen.tokens <= AK_MAX_STEP_TOKENS);
     assert(p->head_size <= AK_MAX_SSD_SIZE && p->state_size <= AK_MAX_SSD_SIZE);
-    bool has_f32_states = p->initial.type == AK_F32 && p->final.type == AK_F32;
-    bool is_direct = has_f32_states && p->state_size % VEC_LANES == 0 && token_count == 1;
-    head_token tokens[AK_MAX_STEP_TOKENS];
-    for (int64_t n = first; n < end; n++) {
-        ak_row_index at = ak_unflatten_row(n, 1, p->heads);
-        const char *state = ak_state_at(&p->initial, 0, at.batch, at.head);
-        for (at.token = 0; at.token < token_count; at.token++) load_token(&tokens[at.token], p, at);
-        if (state && is_direct)
-            update_state_directly(&tokens[0], p, state);
-        else if (state)
-            update_state(tokens, p, state);
-        for (at.token = 0; at.token < token_count; at.token++) store_output(&tokens[at.token], p, at, state != NULL);
+    while (first < end) {
+        ak_row_index at = ak_unflatten_row(first, 1, p->heads);
+        int count = (int)ak_min64(end - first, ak_min(p->heads - at.head, VEC_LANES));
+        step_heads(p, at, count);
+        first += count;
     }
 }
 
 static ak_status launch(const ak_kernel *kernel, const ak_call *call, const void *problem) {
     const ak_ssd *p = problem;
+    int64_t heads = (int64_t)p->batch * p->heads;
     int64_t state_bytes = (int64_t)p->head_size * ak_row_bytes(AK_F32, p->state_size);
-    ak_run_ranges(call, (int64_t)p->batch * p->heads, ak_grain_size(state_bytes), step_heads, p);
+
+    // The prefetch runs on from head to head, so tasks are long. Each thread gets the same number of them.
+    int64_t threads = call->device->processors;
+    int64_t tasks = threads * ak_ceil_div(heads, threads * (MAX_TASK_BYTES / state_bytes));
+    int64_t grain_size = ak_max64(ak_ceil_div(heads, tasks), ak_grain_size(state_bytes));
+    ak_run_ranges(call, heads, grain_size, run_task, p);
     return AK_OK;
 }
 
