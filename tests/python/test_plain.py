@@ -44,6 +44,7 @@ def plain_options():
         {"scale": 0.0},
         {"scale": 2, "softcap": np.float32(1.5), "causal": 1},
         {"bias": torch.randn(scores), "bias_scale": torch.rand(HEADS)},
+        {"bias": torch.randn(scores)[:, :2], "broadcast_by_remainder": True},
         {"alibi_slopes": torch.rand(HEADS), "sinks": torch.nn.Parameter(torch.rand(HEADS), requires_grad=False)},
         {"causal": True, "align": "start", "q_offset": 2},
         {"causal_block": 4, "chunk": 8},
