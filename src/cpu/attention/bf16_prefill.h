@@ -12,20 +12,20 @@
 enum {
     SUB_BLOCKS = BLOCK_KEYS / SUB_BLOCK_KEYS,
 #ifdef AK_HAS_AMX
-    SCORE_BUFFERS = 2, // AMX fills one while the softmax reads the other
+    SCORE_KEYS = 2 * SUB_BLOCK_KEYS, // AMX fills one half while the softmax reads the other
 #else
-    SCORE_BUFFERS = 1,
+    SCORE_KEYS = BLOCK_KEYS,
 #endif
 };
 
 _Static_assert(BLOCK_KEYS % SUB_BLOCK_KEYS == 0, "a KV block must be whole sub-blocks");
 
 struct kv_block {
-    panel_row scores[SCORE_BUFFERS][SUB_BLOCK_KEYS]; // S^T
-    panel_row probabilities[BLOCK_KEYS / 2];         // P^T, in VNNI order
-    void *k, *v;                                     // in bf16, with their rows padded to whole vectors
-    int32_t first_key;                               // a multiple of BLOCK_KEYS
-    float early_scale; // what modify_scores multiplies by; 1 if the softmax applies the scale
+    panel_row scores[SCORE_KEYS];            // S^T
+    panel_row probabilities[BLOCK_KEYS / 2]; // P^T, in VNNI order
+    void *k, *v;                             // in bf16, with their rows padded to whole vectors
+    int32_t first_key;                       // a multiple of BLOCK_KEYS
+    float early_scale;                       // what modify_scores multiplies by; 1 if the softmax applies the scale
 };
 
 // ---- What the kernel defines ----
@@ -97,7 +97,13 @@ static tile_flags classify_sub_block(const ak_attention_task *task, const query_
     return flags;
 }
 
-// Scales, caps, biases and masks a sub-block's scores. The rows outside `keys` become -inf.
+AK_INLINE void hide_scores(panel_row *scores, int first, int end) {
+    for (int j = first; j < end; j++) {
+        unrolled_for (int v = 0; v < NR_VECTORS; v++) scores[j][v] = vec_splat(-INFINITY);
+    }
+}
+
+// Scales, caps, biases and masks the scores of whole sub-blocks. The rows outside `keys` become -inf.
 static __attribute__((noinline)) void modify_scores(const prefill_state *state, panel_row *scores,
                                                     const query_tile *tile, ak_range keys, tile_flags flags) {
     float scale = state->block->early_scale;
@@ -111,11 +117,8 @@ static __attribute__((noinline)) void modify_scores(const prefill_state *state, 
     apply_softcap(scores + first, NR_VECTORS, end - first, state->task->problem->softcap);
     apply_bias_and_masks(scores + first, NR_VECTORS, state->task, &tile->rows, keys, flags);
 
-    if (end - first == SUB_BLOCK_KEYS) return;
-    for (int j = 0; j < SUB_BLOCK_KEYS; j++) {
-        if (j >= first && j < end) continue;
-        for (int v = 0; v < NR_VECTORS; v++) scores[j][v] = vec_splat(-INFINITY);
-    }
+    hide_scores(scores, 0, first);
+    hide_scores(scores, end, (int)ak_round_up(end, SUB_BLOCK_KEYS));
 }
 
 // O = rescale * (O + P V), if a sub-block's scores make row_max move. P V is put off for as long as row_max stands, so

@@ -21,12 +21,16 @@ static void pack_sub_block(kv_block *block, const ak_attention *p, int sub_block
 
 // ---- The steps of the main loop ----
 
+AK_INLINE panel_row *scores_of(kv_block *block, unsigned sub_block) {
+    return block->scores + sub_block % 2 * SUB_BLOCK_KEYS;
+}
+
 // Computes P of one sub-block on the vector units, and S of the next on AMX. The two overlap only when their
 // instructions alternate. `next_k` has `k_blocks` blocks of channels, or 0 if this sub-block is the last.
 static __attribute__((noinline)) void softmax_and_next_scores(prefill_state *state, query_tile *tile,
                                                               unsigned sub_block, const bf16_block *next_k,
                                                               int k_blocks) {
-    panel_row *scores = state->block->scores[sub_block % 2];
+    panel_row *scores = scores_of(state->block, sub_block);
     panel_row *probabilities = state->block->probabilities + sub_block * AMX_BLOCK_VNNI_ROWS;
     panel_row *q = tile->q;
     float scale_log2 = state->softmax_scale * AK_LOG2E;
@@ -49,7 +53,7 @@ static __attribute__((noinline)) void softmax_and_next_scores(prefill_state *sta
         scores += ROUND_KEYS;
         probabilities += ROUND_KEYS / 2;
     }
-    if (k_blocks) amx_store_c(state->block->scores[1 - sub_block % 2]);
+    if (k_blocks) amx_store_c(scores_of(state->block, sub_block + 1));
     unrolled_for (int v = 0; v < NR_VECTORS; v++) tile->row_sum[v] += sum[v];
 }
 
@@ -89,11 +93,11 @@ static void attend_block(prefill_state *state, query_tile *tile, ak_range keys, 
     // S^T = K Q^T, for the first sub-block
     amx_zero_c();
     for (int k_block = 0; k_block < k_blocks; k_block++) amx_gemm(k + first * k_blocks, tile->q, k_block);
-    amx_store_c(block->scores[first % 2]);
+    amx_store_c(scores_of(block, first));
 
     int first_pending = first;
     for (int sub_block = first; sub_block < end; sub_block++) {
-        panel_row *scores = block->scores[sub_block % 2];
+        panel_row *scores = scores_of(block, sub_block);
         ak_range own_keys = keys_of_sub_block(block, sub_block, keys);
         if (modifies_scores || own_keys.end - own_keys.begin < AMX_BLOCK)
             modify_scores(state, scores, tile, own_keys, classify_sub_block(state->task, tile, own_keys, flags));

@@ -24,14 +24,23 @@ AK_INLINE float *packed_v(const kv_block *block, int first_channel, int pair) {
 AK_INLINE void convert_vectors(int32_t type, __m512i *to, const char *row, int count) {
     for (int n = 0; n < count; n++) {
         int d = n * BF16_LANES;
-        to[n] = round_to_bf16(load_values(type, row, d), load_values(type, row, d + VEC_LANES));
+        if (type == AK_BF16)
+            to[n] = _mm512_loadu_si512((const uint16_t *)row + d);
+        else
+            to[n] = round_to_bf16(load_values(type, row, d), load_values(type, row, d + VEC_LANES));
     }
 }
 
+// Apart from its caller, which then needs no stack frame.
+static __attribute__((noinline)) void read_rest_as_bf16(int32_t type, __m512i *to, const char *row, int first,
+                                                        int size) {
+    for (int n = first; n < bf16_vectors(size); n++) to[n] = load_as_bf16(type, row, n * BF16_LANES, size);
+}
+
 static __attribute__((noinline)) void read_row_as_bf16(int32_t type, __m512i *to, const char *row, int size) {
-    int converted = row && type != AK_BF16 ? size / BF16_LANES : 0;
-    if (converted) WITH_CONSTANT_TYPE(type, convert_vectors, to, row, converted);
-    for (int n = converted; n < bf16_vectors(size); n++) to[n] = load_as_bf16(type, row, n * BF16_LANES, size);
+    int converted = row ? size / BF16_LANES : 0;
+    WITH_CONSTANT_TYPE(type, convert_vectors, to, row, converted);
+    if (converted * BF16_LANES < size) read_rest_as_bf16(type, to, row, converted, size);
 }
 
 // Interleaves the V of two keys.
@@ -63,7 +72,7 @@ static void pack_sub_block(kv_block *block, const ak_attention *p, int sub_block
 
 // ---- The steps of the main loop ----
 
-// S^T[key][lane] = K[key][d] Q^T[d][lane], for one sub-block
+// S^T[key][lane] = K[key][d] Q^T[d][lane], from the first key of a sub-block
 AK_INLINE gemm_args qk_gemm(prefill_state *state, const query_tile *tile, int sub_block) {
     const ak_attention *p = state->task->problem;
     return (gemm_args){
@@ -74,7 +83,7 @@ AK_INLINE gemm_args qk_gemm(prefill_state *state, const query_tile *tile, int su
         .a_row_stride = q_panel_rows(p),
         .a_column_stride = 1,
         .b = tile->q,
-        .c = state->block->scores[0],
+        .c = state->block->scores,
         .prefetch = &state->prefetch,
     };
 }
@@ -148,6 +157,27 @@ static __attribute__((noinline)) void accumulate_pv(prefill_state *state, query_
 
 // ---- The main loop ----
 
+// Computes P of some sub-blocks in separate passes over their scores, as any option allows.
+static void unfused_softmax(prefill_state *state, query_tile *tile, ak_range keys, tile_flags flags,
+                            int *first_pending) {
+    kv_block *block = state->block;
+    int first = first_sub_block(block, keys);
+    int end = end_sub_block(block, keys);
+
+    // S^T = K Q^T
+    gemm_args qk = qk_gemm(state, tile, first);
+    qk.m = keys.end - block->first_key - first * SUB_BLOCK_KEYS;
+    gemm(qk, NR_VECTORS);
+    modify_scores(state, qk.c, tile, keys, flags);
+
+    // P = exp(S - row_max)
+    for (int sub_block = first; sub_block < end; sub_block++) {
+        panel_row *scores = qk.c + (sub_block - first) * SUB_BLOCK_KEYS;
+        update_row_max(state, tile, scores, sub_block, first_pending);
+        softmax(state, tile, scores, sub_block);
+    }
+}
+
 static void attend_block(prefill_state *state, query_tile *tile, ak_range keys, tile_flags flags) {
     const ak_attention_task *task = state->task;
     const ak_attention *p = task->problem;
@@ -165,14 +195,12 @@ static void attend_block(prefill_state *state, query_tile *tile, ak_range keys, 
         bool is_full = own_keys.end - own_keys.begin == SUB_BLOCK_KEYS && !is_masked(own_flags);
         if (is_full && only_scales && try_fused_softmax(state, tile, sub_block)) continue;
 
-        // S^T = K Q^T
-        panel_row *scores = block->scores[0];
-        gemm(qk_gemm(state, tile, sub_block), NR_VECTORS);
-        modify_scores(state, scores, tile, own_keys, own_flags);
-
-        // P = exp(S - row_max)
-        update_row_max(state, tile, scores, sub_block, &first_pending);
-        softmax(state, tile, scores, sub_block);
+        // A bias is read faster in long rows, so where one begins, the rest of the block goes at once.
+        if (own_flags.dense & AK_TILE_MASKED) {
+            unfused_softmax(state, tile, (ak_range){own_keys.begin, keys.end}, flags, &first_pending);
+            break;
+        }
+        unfused_softmax(state, tile, own_keys, own_flags, &first_pending);
     }
 
     // O += P V
