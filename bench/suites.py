@@ -73,6 +73,12 @@ CPU_CACHES = {
     "q8_0": "decode-32k-q8_0",
     "q4_0": "decode-32k-q4_0",
 }
+CPU_PROMPTS = {"f16, which multiplies in f32": "llama-prompt", "bf16": "llama-prompt-bf16"}
+CPU_STEPS = {
+    "B16 H128, one token, in place": "ssd-step",
+    "The same, with four tokens": "ssd-step-4-tokens",
+    "B1 H48, one token, from one pool to another": "ssd-step-two-pools",
+}
 BLOCK_SHARES = {f"{percent}%": f"blocks-{percent}" for percent in (1, 10, 25, 50, 100)} | {"No layout": "blocks-none"}
 SCALING_CASES = ["prefill-2k", "prefill-2k-bf16", "prefill-encoder", "ssd-2k", "ssd-2k-bf16", "decode-32k-f16"]
 GPU_GROWTH_CASES = ["options-none", "splash-1k", "documents-1500", "blocks-10", "backward-d256", "ssd-2k"]
@@ -130,6 +136,7 @@ RUNS = {
     "cpu-peers-avx2": Run(True, [*_cpu(FEW_THREADS), *_CPU_ROUNDS, *_select(AVX2_CASES)], _NO_SPINNING | _AVX2),
     "cpu-peers-many-threads": Run(True, [*_cpu(MANY_THREADS), *_select(MANY_THREAD_CASES)], _NO_SPINNING),
     "cpu-alone": Run(False, [*_cpu(FEW_THREADS), *_BRIEFLY, *_select(CPU_CACHES.values(), BLOCK_SHARES.values())]),
+    "cpu-prompts-and-steps": Run(False, [*_cpu(FEW_THREADS), *_select(CPU_PROMPTS.values(), CPU_STEPS.values())]),
     "cpu-one-thread": Run(False, [*_cpu(1), *_BRIEFLY, *_select(SCALING_CASES)]),
     "cpu-many-threads": Run(False, [*_cpu(MANY_THREADS), *_BRIEFLY, *_select(SCALING_CASES, CPU_GROWTH_CASES)]),
     "cpu-longer": Run(False, [*_cpu(MANY_THREADS), *_BRIEFLY, *_LONGER, *_select(CPU_GROWTH_CASES)]),

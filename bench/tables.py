@@ -246,6 +246,8 @@ def all_tables(results: Results) -> dict[str, str]:
         "cpu-avx2": _comparison(results, "cpu-peers-avx2", suites.AVX2_CASES, "ms"),
         "cpu-many-threads": _comparison(results, "cpu-peers-many-threads", suites.MANY_THREAD_CASES, "ms"),
         "cpu-caches": _variants(results, "cpu-alone", "Cache", suites.CPU_CACHES, "ms"),
+        "cpu-prompts": _variants(results, "cpu-prompts-and-steps", "`compute_type`", suites.CPU_PROMPTS, "ms"),
+        "cpu-steps": _variants(results, "cpu-prompts-and-steps", "Step", suites.CPU_STEPS, "µs"),
         "cpu-blocks": _variants(results, "cpu-alone", "Blocks kept", suites.BLOCK_SHARES, "ms"),
         "cpu-scaling": _scaling(results),
         "libxsmm": _libxsmm(results),

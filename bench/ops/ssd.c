@@ -13,6 +13,7 @@
      .groups = (g),                                                                                                    \
      .head_size = 64,                                                                                                  \
      .state_size = 128,                                                                                                \
+     .state_type = AK_F32,                                                                                             \
      .features = SKIP | SOFTPLUS | (more)}
 
 static const ssd_scenario cpu_suite[] = {
@@ -20,6 +21,8 @@ static const ssd_scenario cpu_suite[] = {
     CASE("ssd-2k", AK_F32, 1, 2048, 32, 1, 0),
     CASE("ssd-2k-bf16", AK_BF16, 1, 2048, 32, 1, 0),
     CASE("ssd-step", AK_F32, 16, 1, 128, 8, STEP),
+    CASE("ssd-step-4-tokens", AK_F32, 16, 4, 128, 8, STEP),
+    CASE("ssd-step-two-pools", AK_F32, 1, 1, 48, 1, STEP | TWO_POOLS),
     {0},
 };
 
@@ -36,12 +39,19 @@ static void print_json(const void *given) {
     printf(", \"type\": \"%s\", \"batch\": %d, \"length\": %d, \"heads\": %d, \"groups\": %d, \"head_size\": %d, "
            "\"state_size\": %d",
            type_name(s->type), s->batch, s->length, s->heads, s->groups, s->head_size, s->state_size);
+    printf(", \"two_pools\": %s", json_flag(s->features & TWO_POOLS));
 }
 
-static void run(const ak_context *context, const void *given, void *stream) {
+static void run_scan(const ak_context *context, const void *given, void *stream) {
     ak_ssd_args args = *(const ak_ssd_args *)given;
     args.stream = stream;
-    must(args.states.data ? ak_ssd_step(context, &args) : ak_ssd_scan(context, &args));
+    must(ak_ssd_scan(context, &args));
+}
+
+static void run_step(const ak_context *context, const void *given, void *stream) {
+    ak_ssd_args args = *(const ak_ssd_args *)given;
+    args.stream = stream;
+    must(ak_ssd_step(context, &args));
 }
 
 // The check wipes the states that it compares, and the timed steps should not start from NaN.
@@ -59,13 +69,20 @@ static timed_call prepare(const void *given, arena *memory, result *r) {
     ak_ssd_args *device_args = arena_struct(memory, sizeof *device_args);
     *device_args = ssd_on_device(memory, args);
     int head_stride = s->heads > 2 ? s->heads - 1 : 1; // so the first head and the last are checked
-    r->error = ssd_error(memory, &args, head_stride);
+    bool is_step = s->features & STEP;
+    ak_tensor before = ssd_states_before(memory, &args);
+    must(ON_DEVICE(memory, (is_step ? ak_ssd_step : ak_ssd_scan)(memory->context, device_args)));
+    r->error = ssd_result_error(memory, &args, is_step, before, head_stride);
 
-    timed_call call = {.run = run, .args = device_args};
-    if (s->features & STEP) {
+    timed_call call = {.run = is_step ? run_step : run_scan, .args = device_args};
+    if (is_step) {
         r->kernel = "step";
-        refill_states(s, &args.states, head_stride);
-        call.cold[0] = &device_args->states;
+        if (s->features & TWO_POOLS) {
+            call.cold[0] = &device_args->initial_states;
+        } else {
+            refill_states(s, &args.states, head_stride);
+            call.cold[0] = &device_args->states;
+        }
     } else {
         must(ak_ssd_query(memory->context, device_args, &r->workspace_bytes, &r->kernel));
     }

@@ -18,7 +18,7 @@ enum ssd_feature {
     SSD_FEATURE_COUNT = 11, // random tests draw the ones above by bit number
     STEP = 1 << 11,         // ak_ssd_step, not ak_ssd_scan
     KEEPS_EACH = 1 << 12,   // a step stores the state after each token
-    TWO_POOLS = 1 << 13,    // a step writes another pool, of a random type and layout
+    TWO_POOLS = 1 << 13,    // a step writes another pool, of a random type and layout unless state_type is f32
 };
 
 // Zero takes the default: one sequence, head and group; `type` for the other types, but f32 for the states.

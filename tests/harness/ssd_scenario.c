@@ -114,8 +114,9 @@ static ak_tensor state_pool(arena *a, rng *r, const ssd_scenario *s, int64_t slo
     return r ? arena_random_tensor(a, r, type, 4, shape) : arena_tensor(a, type, 4, shape);
 }
 
-// Memory is [slot][row][head].
+// Memory is [slot][row][head], unless the scenario asks for f32 states.
 static ak_tensor second_pool(arena *a, rng *r, const ssd_scenario *s, int64_t slots) {
+    if (s->state_type == AK_F32) return state_pool(a, NULL, s, slots);
     ak_type type = random_chance(r, 60) ? AK_F32 : (ak_type)random_int(r, AK_F16, AK_BF16);
     ak_tensor t = arena_tensor(a, type, SHAPE(slots, s->heads, s->head_size, s->state_size));
     t.stride[1] = t.stride[2];

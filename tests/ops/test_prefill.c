@@ -58,7 +58,8 @@ static scenario prompt(ak_type cache, ak_type compute_type) {
 }
 
 static void every_cache_type_multiplies_in_bf16(void **state) {
-    const ak_type caches[] = {AK_F32, AK_F16, AK_BF16, AK_FP8_E4M3, AK_Q8_0, AK_Q4_0};
+    const ak_type caches[] = {AK_F32,  AK_F16,  AK_BF16, AK_FP8_E4M3, AK_Q8_0,
+                              AK_Q4_0, AK_Q4_1, AK_Q5_0, AK_Q5_1,     AK_IQ4_NL};
     for (size_t n = 0; n < COUNT(caches); n++) check_scenario(prompt(caches[n], AK_BF16), n);
 }
 

@@ -10,7 +10,7 @@ enum {
     ROUNDS = AMX_BLOCK / ROUND_KEYS,
 };
 
-_Static_assert((int)SUB_BLOCK_KEYS == AMX_BLOCK, "a sub-block must be one block of the GEMM");
+_Static_assert(2 * SUB_BLOCK_PAIRS == AMX_BLOCK, "a sub-block must be one block of the GEMM");
 
 // K is [sub-block][block of channels], and V^T is [block of channels][sub-block].
 static void pack_sub_block(kv_block *block, const ak_attention *p, int sub_block, const char *const *k_rows,

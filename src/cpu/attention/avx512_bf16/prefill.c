@@ -31,7 +31,7 @@ AK_INLINE void convert_vectors(int32_t type, __m512i *to, const char *row, int c
     }
 }
 
-// Apart from its caller, which then needs no stack frame.
+// The rare cases: a partial last vector, or a row that is NULL. Inlining them slows the common one.
 static __attribute__((noinline)) void read_rest_as_bf16(int32_t type, __m512i *to, const char *row, int first,
                                                         int size) {
     for (int n = first; n < bf16_vectors(size); n++) to[n] = load_as_bf16(type, row, n * BF16_LANES, size);
