@@ -13,6 +13,7 @@ option(ATTNKIT_EMULATOR "For tests: run the GPU and AMX kernels in software" OFF
 option(ATTNKIT_TESTS "Build the tests where cmocka is found" ${PROJECT_IS_TOP_LEVEL})
 option(ATTNKIT_TOOLS "Build the bench and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(ATTNKIT_WERROR "Treat warnings as errors" OFF)
+set(ATTNKIT_LLAMA_CPP "" CACHE PATH "A built llama.cpp, or its build folder, to build the plug-in for")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
@@ -57,6 +58,9 @@ add_subdirectory(src)
 if(BUILD_SHARED_LIBS)
   add_subdirectory(bindings/python)
   add_subdirectory(bindings/xla)
+endif()
+if(ATTNKIT_LLAMA_CPP)
+  add_subdirectory(bindings/ggml)
 endif()
 
 # The bench and the tests share the harness: random calls and the float64 reference.
