@@ -69,8 +69,6 @@ def test_python_examples_print_what_their_comments_say(page, tmp_path, monkeypat
 def test_c_examples_compile(code):
     flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", f"-I{ROOT / 'include'}"]
     done = subprocess.run(["cc", *flags, "-xc", "-"], input=code, capture_output=True, text=True)
-    if re.search(r"fatal error: '?ggml\.h", done.stderr):
-        pytest.skip("ggml is not installed")
     assert done.returncode == 0, done.stderr
 
 
