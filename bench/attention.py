@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from block_types import stored_and_exact
 from cases import DTYPES, Case, Inputs, random_inputs, with_copied_cache
 from peers import LIBRARIES, Library, Runner
 from reference import Reference
@@ -45,10 +46,12 @@ def _rotation(case: Case, inputs: Inputs, cache_bytes: int) -> Iterator[Inputs]:
 
 def entries(row: dict[str, Any], device: str) -> Entries:
     case = Case.from_json(row)
-    if not case.comparable:
+    if not case.comparable or (case.quantised and device != "cpu"):  # only ggml's CPU kernels take blocks
         return {}
-    inputs = random_inputs(case, device)
-    reference = Reference(case, inputs)
+    inputs = exact_inputs = random_inputs(case, device)
+    if case.quantised:
+        inputs, exact_inputs = stored_and_exact(case, inputs)
+    reference = Reference(case, exact_inputs)
     rotation = _rotation(case, inputs, row["bytes"])
 
     def contender(library: Library) -> Contender | None:

@@ -18,6 +18,7 @@ Index = torch.Tensor | int
 Visibility = Callable[[Index, Index, torch.Tensor, torch.Tensor], torch.Tensor]
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}  # of the quantised caches that are compared
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Case:
     name: str
     type: str
     cache_type: str
+    compute_type: str
     batch: int
     q_length: int
     kv_length: int
@@ -63,10 +65,14 @@ class Case:
     def comparable(self) -> bool:
         """Whether the peers are given this case. Only attnkit-bench times the others."""
         modifies_scores = self.softcap or self.causal_bias or self.alibi
-        converts_cache = self.cache_type != self.type
+        converts_cache = self.cache_type != self.type and not self.quantised
         is_padded = self.kv_lengths and not (self.packed or self.page_size)
         is_special_backward = self.backward and (self.sparse or self.packed or self.page_size)
         return not (modifies_scores or converts_cache or is_padded or is_special_backward or self.invariant)
+
+    @property
+    def quantised(self) -> bool:
+        return self.cache_type in BLOCK_BYTES
 
     @property
     def sparse(self) -> bool:

@@ -5,6 +5,7 @@ A peer is imported only for a case that it offers, so the import's error says th
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnkit
+import ggml
 from cases import Case, Inputs
 
 Runner = Callable[[Inputs], torch.Tensor]
@@ -32,6 +34,9 @@ def _attnkit(case: Case, device: str) -> Runner:
         max_kv_length=case.kv_length,
         threads=torch.get_num_threads(),
     )
+    if case.quantised:
+        options["k_type"] = options["v_type"] = case.cache_type
+        options["compute_type"] = case.compute_type
     if case.splash:
         shape = (case.q_length, case.kv_length)
         options["splash_mask"] = attnkit.SplashMask.local(shape, _window(case), offset=case.kv_length - case.q_length)
@@ -63,7 +68,7 @@ def _head_major(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tenso
 def _sdpa(backend: SDPBackend, case: Case, _device: str) -> Runner | None:
     is_decode = case.q_length == 1
     is_causal = case.causal and not is_decode
-    if case.sparse or case.packed or case.page_size or case.v_in_k:
+    if case.sparse or case.packed or case.page_size or case.v_in_k or case.quantised:
         return None
     if is_causal and case.q_length != case.kv_length:  # SDPA aligns the mask at the start, and the cases at the end
         return None
@@ -161,7 +166,7 @@ def _block_mask(case: Case, device: str) -> Any:
 
 
 def _flex(case: Case, device: str) -> Runner | None:
-    if not case.sparse or case.page_size or case.dropout:
+    if not case.sparse or case.page_size or case.dropout or case.quantised:
         return None
     options = {"block_mask": _block_mask(case, device), "enable_gqa": case.q_heads != case.kv_heads}
     torch.compiler.reset()  # after eight recompilations it would run uncompiled
@@ -169,8 +174,26 @@ def _flex(case: Case, device: str) -> Runner | None:
     return lambda inputs: compiled(*_head_major(inputs), **options).transpose(1, 2)
 
 
+def _ggml(case: Case, device: str) -> Runner | None:
+    """It takes q and gives out in f32, and takes any kind of visibility as a dense mask."""
+    if case.packed or case.page_size or case.block_size or case.bias or case.dropout or case.backward:
+        return None
+    mask = None
+    if case.sparse or (case.causal and case.q_length > 1):
+        visible = case.visibility(device)(0, 0, torch.arange(case.q_length)[:, None], torch.arange(case.kv_length))
+        mask = torch.where(visible, 0, -torch.inf).half()
+    in_f32 = functools.cache(torch.Tensor.float)  # so that the timed calls convert nothing
+
+    def run(inputs: Inputs) -> torch.Tensor:
+        out = torch.empty(*inputs.q.shape[:-1], case.value_size)
+        ggml.flash_attention(*_head_major(replace(inputs, q=in_f32(inputs.q))), mask, case.cache_type, out)
+        return out
+
+    return run
+
+
 LIBRARIES: dict[str, dict[str, Library]] = {
-    "cpu": {"attnkit": _attnkit, "PyTorch": _pytorch_cpu, "FlexAttention": _flex},
+    "cpu": {"attnkit": _attnkit, "PyTorch": _pytorch_cpu, "FlexAttention": _flex, "ggml": _ggml},
     "cuda": {
         "attnkit": _attnkit,
         "FA2": _flash_attention_2,

@@ -20,7 +20,7 @@ BENCH = Path(__file__).resolve().parent
 def _command_line(run: Run) -> str:
     """The run as it would be typed in the repository's root."""
     variables = [f"{name}={value}" for name, value in run.environment.items()]
-    program = ["python", "bench/compare.py"] if run.with_peers else ["scripts/bench", "--json"]
+    program = ["python", f"bench/{run.script}"] if run.with_peers else ["scripts/bench", "--json"]
     return shlex.join([*variables, *program, *run.flags])
 
 
@@ -28,7 +28,7 @@ def _execute(run: Run, output: IO[str]) -> int:
     """Makes the run, with its JSON going to `output`. Returns the exit status."""
     environment = os.environ | run.environment
     if run.with_peers:
-        command = [sys.executable, str(BENCH / "compare.py"), "--save", output.name, *run.flags]
+        command = [sys.executable, str(BENCH / run.script), "--save", output.name, *run.flags]
         return subprocess.run(command, env=environment).returncode
     command = [str(Path(library_path()).with_name("attnkit-bench")), "--json", *run.flags]
     return subprocess.run(command, env=environment, stdout=output).returncode

@@ -9,7 +9,7 @@ import torch
 from cases import Case, Inputs
 
 CHECKED_ROWS = 64
-TOLERANCES = {"f32": 1e-4, "f16": 2e-3, "bf16": 1e-2}  # of the relative error
+TOLERANCES = {"f32": 1e-4, "f16": 2e-3, "bf16": 1e-2, "int8": 2e-2}  # of the relative error
 GRADIENT_SLACK = 2  # gradients are worked out from an out that is rounded already
 
 
@@ -69,10 +69,9 @@ class Reference:
         self._samples = [_Sample(case, inputs, b) for b in {0, case.batch - 1}]
 
     def check_out(self, out: torch.Tensor) -> None:
+        tolerance = TOLERANCES["int8" if self._case.quantised else self._case.type]  # ggml always rounds q then
         for sample in self._samples:
-            check_close(
-                "out", out[sample.q_index], sample.out.detach(), TOLERANCES[self._case.type], self._case.dropout
-            )
+            check_close("out", out[sample.q_index], sample.out.detach(), tolerance, self._case.dropout)
 
     def check_gradients(self, dout: torch.Tensor, backward: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> None:
         """`backward` gives dq, dk and dv. Its dout is 0 outside the samples, so that dk and dv depend on them alone."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import attnkit
+import ggml
 from cases import DTYPES
 from reference import TOLERANCES, check_close
 from timing import Call, Contender, Entries
@@ -83,10 +84,15 @@ def entries(case: dict[str, Any], device: str) -> Entries:
         check_close("out", call()[tokens, -1], expected, TOLERANCES[case["type"]])
         return Contender(call)
 
+    cpu_peers: Entries = {}
+    if device == "cpu" and case["type"] == "f32":  # with a copy of the states, since our step changes them
+        cpu_peers["ggml"] = functools.partial(checked, ggml.Mamba2(states.clone(), inputs))
+
     if is_step:
         return {
             "attnkit": lambda: checked(lambda: attnkit.ssd_step(states, **options)),
             "scaling": lambda: Contender(lambda: states.mul_(STATE_SCALE)),
+            **cpu_peers,
         }
 
     def megatron(chunk_size: int) -> Contender:
@@ -96,5 +102,5 @@ def entries(case: dict[str, Any], device: str) -> Entries:
     out = torch.empty_like(inputs["x"])
     ours: Entries = {"attnkit": lambda: checked(lambda: attnkit.ssd_scan(**options, cu_seqlens=cu_seqlens, out=out)[0])}
     if device == "cpu":
-        return ours
+        return ours | cpu_peers
     return ours | {f"Triton {size}": functools.partial(megatron, size) for size in MEGATRON_CHUNK_SIZES}

@@ -38,9 +38,11 @@ GPU_CASES = {
 CPU_CASES = {
     "prefill": ["prefill-2k", "prefill-2k-f16", "prefill-2k-bf16", "prefill-encoder", "prefill-4k-full"],
     "decode": ["decode-32k", "decode-32k-f16"],
+    "decode from q8_0 and q4_0": ["decode-32k-q8_0", "decode-32k-q4_0"],
     "sparse attention": ["splash-512"],
     "backward pass": ["backward-2k"],
     "bias": ["bias-swin"],
+    "SSD scan": ["ssd-2k"],
     "SSD step": ["ssd-step"],
 }
 AVX2_CASES = ["prefill-2k", "decode-32k-f16"]
@@ -95,9 +97,10 @@ MANY_THREADS = 16
 
 @dataclass(frozen=True)
 class Run:
-    with_peers: bool  # by compare.py, or else by attnkit-bench
+    with_peers: bool  # by the script, or else by attnkit-bench
     flags: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    script: str = "compare.py"
 
 
 def _select(*groups: Iterable[str]) -> list[str]:
@@ -140,6 +143,7 @@ RUNS = {
     "cpu-one-thread": Run(False, [*_cpu(1), *_BRIEFLY, *_select(SCALING_CASES)]),
     "cpu-many-threads": Run(False, [*_cpu(MANY_THREADS), *_BRIEFLY, *_select(SCALING_CASES, CPU_GROWTH_CASES)]),
     "cpu-longer": Run(False, [*_cpu(MANY_THREADS), *_BRIEFLY, *_LONGER, *_select(CPU_GROWTH_CASES)]),
+    "llama-cpp": Run(True, ["--threads", str(FEW_THREADS)], script="llama_cpp.py"),
     **{
         f"products-{target}-{products}": _libxsmm_run(target, products)
         for target in LIBXSMM_TARGETS

@@ -129,6 +129,20 @@ def _summary(results: Results, run: str, subjects: dict[str, list[str]]) -> str:
     return _markdown([device, "attnkit's speed over the fastest peer's", "Fastest peers"], map(cells, subjects))
 
 
+def _llama_cpp(results: Results) -> str:
+    if "llama-cpp" not in results.runs:
+        return f"{NOT_MEASURED}\n"
+    run = results.runs["llama-cpp"]
+    sides = list(run["cases"][0]["seconds"])
+
+    def cells(row: Row) -> list[str]:
+        ahead = lead(row)
+        figures = [_library_cell(row, side, row["unit"]) for side in sides]
+        return [row["name"], *figures, f"{ahead[0]:.2f}" if ahead else ""]
+
+    return _markdown([f"{run['device']}, tokens/s", *sides, "Ratio"], map(cells, run["cases"]))
+
+
 # ---- attnkit alone ----
 
 
@@ -212,7 +226,8 @@ def _origins(results: Results) -> str:
 
     def cells(name: str) -> list[str]:
         run = results.runs[name]
-        versions = [f"PyTorch {run['torch']}", f"cuDNN {run['cudnn']}" if "cudnn" in run else "", run.get("peers")]
+        versions = [f"{peer} {run[key]}" for peer, key in (("PyTorch", "torch"), ("cuDNN", "cudnn")) if key in run]
+        versions.append(run.get("peers"))
         return [f"`{name}`", run["device"], run["commit"], ", ".join(filter(None, versions))]
 
     names = [name for name in results.runs if suites.RUNS[name].with_peers]
@@ -243,6 +258,7 @@ def all_tables(results: Results) -> dict[str, str]:
         "gpu-ssd": on_gpu("ms", "SSD scan", "SSD step"),
         "cpu-summary": _summary(results, "cpu-peers", suites.CPU_CASES),
         "cpu-peers": _comparison(results, "cpu-peers", cpu_cases, "ms"),
+        "llama-cpp": _llama_cpp(results),
         "cpu-avx2": _comparison(results, "cpu-peers-avx2", suites.AVX2_CASES, "ms"),
         "cpu-many-threads": _comparison(results, "cpu-peers-many-threads", suites.MANY_THREAD_CASES, "ms"),
         "cpu-caches": _variants(results, "cpu-alone", "Cache", suites.CPU_CACHES, "ms"),

@@ -122,7 +122,15 @@ def test_a_mistake_fails_the_check(variant, library, wrong, monkeypatch):
         attention.entries(small_case(**VARIANTS[variant]), "cpu")["peer"]()
 
 
+@pytest.mark.parametrize("cache_type", ["q8_0", "q4_0"])
+def test_a_quantised_cache_passes_the_check(cache_type):
+    entries = attention.entries(small_case(cache_type=cache_type, compute_type="int8"), "cpu")
+    assert entries["attnkit"]()
+    assert entries["PyTorch"]() is None
+
+
 def test_peers_that_are_absent_wrong_or_failing_are_reported(monkeypatch):
+    monkeypatch.delitem(peers.LIBRARIES["cpu"], "ggml")  # it may be present or not
     monkeypatch.setitem(peers.LIBRARIES["cpu"], "A", lambda case, device: __import__("no_such_peer"))
     monkeypatch.setitem(peers.LIBRARIES["cpu"], "B", lambda case, device: lambda inputs: inputs.q)
     monkeypatch.setitem(peers.LIBRARIES["cpu"], "C", lambda case, device: lambda inputs: 1 / 0)
@@ -136,6 +144,7 @@ def test_a_peer_that_ends_the_process_is_left_out(tmp_path):
     program = tmp_path / "with_crashing_peer.py"
     program.write_text(
         "import os, compare, peers\n"
+        "del peers.LIBRARIES['cpu']['ggml']\n"
         "peers.LIBRARIES['cpu']['crasher'] = lambda case, device: os._exit(1)\n"
         "if __name__ == '__main__': compare.main()\n"
     )
@@ -167,7 +176,7 @@ def test_the_median_of_the_forward_pass_is_subtracted():
 def test_the_step_is_compared_with_scaling_in_place():
     (case,) = json.loads(bench("--case", "ssd-step", "--list-cases", "--json").stdout)["cases"]
     entries = ssd.entries(case | {"batch": 2, "heads": 8}, "cpu")
-    assert list(entries) == ["attnkit", "scaling"]
+    assert list(entries) == ["attnkit", "scaling", "ggml"]
     entries["attnkit"]()
     scale = entries["scaling"]().call
     before = scale().clone()
