@@ -136,6 +136,9 @@ class Attention(AttnkitFunction):
         return None, results["dq"], results["dk"], results["dv"]
 
 
+_record = Attention.apply
+
+
 def attend_plainly(q: Any, k: Any, v: Any, options: Arguments, form: int = 0) -> Tensor | None:
     """flash_attention(q, k, v, **options) if that call is plain, and otherwise None."""
     where = _plan_and_stream(q)
@@ -143,4 +146,4 @@ def attend_plainly(q: Any, k: Any, v: Any, options: Arguments, form: int = 0) ->
         return None
     plan, stream = where
     result = _extension("attend")(plan, stream, q, k, v, options, form | _GRAD_ENABLED if _is_grad_enabled() else form)
-    return Attention.apply(result, q, k, v) if type(result) is tuple else result  # type: ignore[no-any-return]
+    return _record(result, q, k, v) if type(result) is tuple else result  # type: ignore[no-any-return]

@@ -43,6 +43,9 @@ static size_t tile_bytes(int size) { return (size_t)ak_round_up(size, NR) * size
 // A block's dK or dV.
 static size_t kv_gradient_bytes(int size) { return (size_t)ak_ceil_div(size, NR) * BLOCK_KEYS * sizeof(panel_row); }
 
+// A tile with few rows uses only the first vector of each panel row whose lanes are query rows.
+static int used_lanes(const query_rows *rows) { return rows->count <= VEC_LANES ? VEC_LANES : NR; }
+
 // ---- Loading a tile ----
 
 static tile_operand load_operand(const ak_attention_task *task, const query_rows *rows, const ak_rows *tensor, int size,
@@ -52,13 +55,13 @@ static tile_operand load_operand(const ak_attention_task *task, const query_rows
     operand.panels = scratch_alloc(scratch, tile_bytes(size));
     for (int channel = 0; channel < size; channel += NR) {
         panel_row *panel = operand.panels + channel;
-        memset(panel, 0, NR * sizeof(panel_row));
+        memset(panel, 0, (size_t)used_lanes(rows) * sizeof(panel_row));
         for (int lane = 0; lane < rows->count; lane++) {
             const char *values = row_of_lane(tensor, task, rows, lane) + ak_row_bytes(tensor->type, channel);
             read_row(tensor->type, (float *)panel[lane], values, ak_min(NR, size - channel));
             for (int v = 0; v < NR_VECTORS; v++) panel[lane][v] *= scale;
         }
-        transpose((float *)operand.transposed[channel], NR, (float *)panel, NR, NR, NR);
+        transpose((float *)operand.transposed[channel], NR, (float *)panel, NR, used_lanes(rows), NR);
     }
     return operand;
 }
@@ -92,7 +95,7 @@ static void add_to_dq(const query_tile *tile, const ak_backward_task *backward, 
     const ak_attention_task *task = &backward->attention;
     int size = task->problem->head_size;
     for (int channel = 0; channel < size; channel += NR) {
-        transpose((float *)staging, NR, (float *)tile->dq[channel], NR, NR, NR);
+        transpose((float *)staging, NR, (float *)tile->dq[channel], NR, NR, used_lanes(&tile->rows));
         for (int lane = 0; lane < tile->rows.count; lane++) {
             char *row = row_of_lane(&backward->dq, task, &tile->rows, lane);
             add_to_row(row, channel, size, (float *)staging[lane], score_scale(task));
@@ -100,7 +103,12 @@ static void add_to_dq(const query_tile *tile, const ak_backward_task *backward, 
     }
 }
 
-// `panels` is a block's dK or dV.
+// `panels` is a block's dK or dV, here and below.
+static void clear_kv_gradient(panel_row *panels, int size, ak_range keys) {
+    for (int channel = 0; channel < size; channel += NR)
+        memset(panels + channel / NR * BLOCK_KEYS, 0, (size_t)(keys.end - keys.begin) * sizeof(panel_row));
+}
+
 static void add_to_kv_gradient(const ak_attention_task *task, const ak_rows *accumulator, int size, panel_row *panels,
                                ak_range keys) {
     for (int32_t j = keys.begin; j < keys.end; j++) {
@@ -127,15 +135,15 @@ static void add_to_dbias(const ak_backward_task *backward, const query_rows *row
 // ---- One tile against one block ----
 
 // to *= factors, element by element.
-AK_INLINE void multiply_elements(panel_row *to, panel_row *factors, int key_count) {
+AK_INLINE void multiply_elements(panel_row *to, panel_row *factors, int key_count, int vectors) {
     for (int j = 0; j < key_count; j++) {
-        unrolled_for (int v = 0; v < NR_VECTORS; v++) to[j][v] *= factors[j][v];
+        unrolled_for (int v = 0; v < vectors; v++) to[j][v] *= factors[j][v];
     }
 }
 
 // Turns S into P after dropout, and dP into the gradient of Q K^T.
-static void softmax_backward(kv_block *block, const query_tile *tile, const ak_backward_task *backward, ak_range keys,
-                             tile_flags flags) {
+AK_INLINE void softmax_backward(kv_block *block, const query_tile *tile, const ak_backward_task *backward,
+                                ak_range keys, tile_flags flags, int vectors) {
     const ak_attention_task *task = &backward->attention;
     const ak_attention *p = task->problem;
     int key_count = keys.end - keys.begin;
@@ -143,27 +151,27 @@ static void softmax_backward(kv_block *block, const query_tile *tile, const ak_b
     // S = softcap * tanh(S / softcap) + bias
     if (p->softcap != 0) {
         for (int j = 0; j < key_count; j++) {
-            unrolled_for (int v = 0; v < NR_VECTORS; v++) {
+            unrolled_for (int v = 0; v < vectors; v++) {
                 vec capped = vec_tanh(block->p[j][v] * (1 / p->softcap));
                 block->p[j][v] = p->softcap * capped;
                 block->softcap_derivative[j][v] = 1 - capped * capped;
             }
         }
     }
-    apply_bias_and_masks(block->p, NR_VECTORS, task, &tile->rows, keys, flags);
+    apply_bias_and_masks(block->p, vectors, task, &tile->rows, keys, flags);
 
     // dP *= M
     if (p->dropout.threshold) {
         for (int j = 0; j < key_count; j++) {
-            unrolled_for (int v = 0; v < NR_VECTORS; v++) block->dropout_mask[j][v] = vec_splat(1);
+            unrolled_for (int v = 0; v < vectors; v++) block->dropout_mask[j][v] = vec_splat(1);
         }
-        apply_dropout(block->dropout_mask, NR_VECTORS, task, &tile->rows, keys);
-        multiply_elements(block->ds, block->dropout_mask, key_count);
+        apply_dropout(block->dropout_mask, vectors, task, &tile->rows, keys);
+        multiply_elements(block->ds, block->dropout_mask, key_count, vectors);
     }
 
     // P = exp(S - lse), and dS = P * (dP - delta)
     for (int j = 0; j < key_count; j++) {
-        unrolled_for (int v = 0; v < NR_VECTORS; v++) {
+        unrolled_for (int v = 0; v < vectors; v++) {
             // Under a huge bias, rounding may leave a score above its lse.
             block->p[j][v] = vec_exp(-vec_max(vec_splat(0), tile->lse[v] - block->p[j][v]));
             block->ds[j][v] = block->p[j][v] * (block->ds[j][v] - tile->delta[v]);
@@ -172,13 +180,13 @@ static void softmax_backward(kv_block *block, const query_tile *tile, const ak_b
 
     // The bias is added after the softcap, so its gradient is taken before.
     if (backward->problem->dbias.data) add_to_dbias(backward, &tile->rows, block->ds, keys);
-    if (p->softcap != 0) multiply_elements(block->ds, block->softcap_derivative, key_count);
-    if (p->dropout.threshold) multiply_elements(block->p, block->dropout_mask, key_count);
+    if (p->softcap != 0) multiply_elements(block->ds, block->softcap_derivative, key_count, vectors);
+    if (p->dropout.threshold) multiply_elements(block->p, block->dropout_mask, key_count, vectors);
 }
 
 // c[key][lane] = kv[key][channel] operand^T[channel][lane]
 AK_INLINE void gemm_over_channels(panel_row *c, const packed_kv *kv, const tile_operand *operand, int size,
-                                  ak_range keys, ak_sgemm *sgemm) {
+                                  ak_range keys, ak_sgemm *sgemm, int vectors) {
     gemm_args args = {
         .m = keys.end - keys.begin,
         .k = size,
@@ -189,7 +197,7 @@ AK_INLINE void gemm_over_channels(panel_row *c, const packed_kv *kv, const tile_
         .c = c,
         .sgemm = sgemm,
     };
-    gemm(args, NR_VECTORS);
+    gemm(args, vectors);
 }
 
 // gradient[key][channel] += a[key][query row] operand[query row][channel], one panel at a time
@@ -212,8 +220,9 @@ AK_INLINE void gemm_over_rows(panel_row *gradient, panel_row *a, const tile_oper
     }
 }
 
-static __attribute__((noinline)) void run_tile(query_tile *tile, const ak_backward_task *backward, kv_block *block,
-                                               ak_range keys, tile_flags flags) {
+// run_tile for a constant number of vectors.
+AK_INLINE void run_vectors(query_tile *tile, const ak_backward_task *backward, kv_block *block, ak_range keys,
+                           tile_flags flags, int vectors) {
     const ak_attention *p = backward->attention.problem;
     ak_sgemm *sgemm = backward->attention.sgemm;
     int key_count = keys.end - keys.begin;
@@ -223,11 +232,11 @@ static __attribute__((noinline)) void run_tile(query_tile *tile, const ak_backwa
     for (int v = 0; v < NR_VECTORS; v++) ones[v] = vec_splat(1);
 
     // S^T = K Q^T
-    gemm_over_channels(block->p, &block->k, &tile->q, p->head_size, keys, sgemm);
+    gemm_over_channels(block->p, &block->k, &tile->q, p->head_size, keys, sgemm, vectors);
     // dP^T = V dO^T
-    gemm_over_channels(block->ds, &block->v, &tile->dout, p->value_size, keys, sgemm);
+    gemm_over_channels(block->ds, &block->v, &tile->dout, p->value_size, keys, sgemm, vectors);
     // P = exp(S - lse), and dS = P * (dP - delta)
-    softmax_backward(block, tile, backward, keys, flags);
+    softmax_backward(block, tile, backward, keys, flags, vectors);
     // dV += P^T dO
     gemm_over_rows(block->dv + first_in_block, block->p, &tile->dout, p->value_size, key_count, row_count, ones, sgemm);
     // dK += dS^T Q
@@ -244,7 +253,15 @@ static __attribute__((noinline)) void run_tile(query_tile *tile, const ak_backwa
         .beta = ones,
         .sgemm = sgemm,
     };
-    gemm(dq, NR_VECTORS);
+    gemm(dq, vectors);
+}
+
+static __attribute__((noinline)) void run_tile(query_tile *tile, const ak_backward_task *backward, kv_block *block,
+                                               ak_range keys, tile_flags flags) {
+    if (used_lanes(&tile->rows) == NR)
+        run_vectors(tile, backward, block, keys, flags, NR_VECTORS);
+    else
+        run_vectors(tile, backward, block, keys, flags, 1);
 }
 
 // ---- The loops ----
@@ -261,8 +278,8 @@ static void run_kv_block(const ak_backward_task *backward, query_tile *tiles, in
         if (!is_packed) {
             pack_kv(&block->k, task, &p->k, p->head_size, block_keys);
             pack_kv(&block->v, task, &p->v, p->value_size, block_keys);
-            memset(block->dk, 0, kv_gradient_bytes(p->head_size));
-            memset(block->dv, 0, kv_gradient_bytes(p->value_size));
+            clear_kv_gradient(block->dk, p->head_size, block_keys);
+            clear_kv_gradient(block->dv, p->value_size, block_keys);
             is_packed = true;
         }
         run_tile(&tiles[n], backward, block, keys, flags);
