@@ -2,17 +2,22 @@
 # are built whatever this machine's CPU is, since a library without one would just run slower elsewhere, in silence.
 set(ATTNKIT_VECTOR_ISAS portable)
 set(ATTNKIT_SPECIAL_ISAS "") # each has only the kernels in the folders of its name, src/cpu/<operator>/<ISA>/
+set(ATTNKIT_INT8_ISAS "")    # those of either kind that also have the kernels in src/cpu/<operator>/int8/
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND ATTNKIT_VECTOR_ISAS avx2 avx512)
   set(ATTNKIT_SPECIAL_ISAS avx512_bf16 amx)
+  set(ATTNKIT_INT8_ISAS avx2 avx512 avx512_bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND ATTNKIT_VECTOR_ISAS neon)
+  set(ATTNKIT_SPECIAL_ISAS neon_dotprod)
+  set(ATTNKIT_INT8_ISAS neon_dotprod)
 endif()
 set(ATTNKIT_ISAS ${ATTNKIT_VECTOR_ISAS} ${ATTNKIT_SPECIAL_ISAS})
 set(ATTNKIT_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(ATTNKIT_FLAGS_avx512 ${ATTNKIT_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 set(ATTNKIT_FLAGS_avx512_bf16 ${ATTNKIT_FLAGS_avx512} -mavx512bf16 -mavx512vnni)
 set(ATTNKIT_FLAGS_amx ${ATTNKIT_FLAGS_avx512})
+set(ATTNKIT_FLAGS_neon_dotprod -march=armv8.2-a+dotprod)
 if(ATTNKIT_EMULATOR)
   list(APPEND ATTNKIT_FLAGS_amx -iquote${PROJECT_SOURCE_DIR}/tests/emulator/include)
 endif()

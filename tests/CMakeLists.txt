@@ -2,6 +2,7 @@
 # A new file needs no edit here. One line at its top names its targets:
 #
 #   // Runs on: every ISA and GPU.        each CPU instruction set, each GPU back end, and CUDA capped to older architectures
+#   // Runs on: every ISA.                each CPU instruction set
 #   // Runs on: one CPU and the GPUs.     the best instruction set, and each GPU back end
 #   // Runs on: the CPU only.             the best instruction set
 #   // Runs on: the targets that CMakeLists.txt names.
@@ -36,6 +37,12 @@ if(ATTNKIT_EMULATOR)
   add_subdirectory(emulator)
 endif()
 
+function(add_isa_tests name)
+  foreach(isa IN LISTS ATTNKIT_ISAS)
+    add_test_on(${name} ${isa} cpu ATTNKIT_BACKEND=cpu ATTNKIT_CPU_ISA=${isa})
+  endforeach()
+endfunction()
+
 function(add_gpu_tests name)
   add_test_on(${name} cuda gpu ATTNKIT_BACKEND=cuda)
   add_test_on(${name} hip gpu ATTNKIT_BACKEND=hip)
@@ -51,10 +58,10 @@ function(add_test_file source)
   target_compile_options(test_${name} PRIVATE $<$<CONFIG:Release>:-O1>) # its time is spent in the library and the harness
 
   file(STRINGS ${source} runs_on REGEX "^// Runs on: " LIMIT_COUNT 1)
-  if(runs_on STREQUAL "// Runs on: every ISA and GPU.")
-    foreach(isa IN LISTS ATTNKIT_ISAS)
-      add_test_on(${name} ${isa} cpu ATTNKIT_BACKEND=cpu ATTNKIT_CPU_ISA=${isa})
-    endforeach()
+  if(runs_on STREQUAL "// Runs on: every ISA.")
+    add_isa_tests(${name})
+  elseif(runs_on STREQUAL "// Runs on: every ISA and GPU.")
+    add_isa_tests(${name})
     add_gpu_tests(${name})
     foreach(arch 75 80)
       add_test_on(${name} sm${arch} gpu ATTNKIT_BACKEND=cuda ATTNKIT_CUDA_ARCH=${arch})

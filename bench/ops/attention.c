@@ -19,6 +19,7 @@ static int kv_length_of(const scenario *s, int b) { return s->kv_lengths ? s->kv
 
 // How many keys are visible to any of the queries `first` to `last`.
 static double visible_keys(const scenario *s, int b, int first, int last) {
+    if (s->scattered_keys) return fmin((last - first + 1.0) * s->scattered_keys, s->kv_length);
     int window = window_of(s);
     double alignment = kv_length_of(s, b) - q_length_of(s, b); // query i lies at key i + alignment
     double begin = 0;
@@ -97,7 +98,7 @@ static void print_json(const void *given) {
     printf(", \"splash\": %s, \"document\": %d, \"block_size\": %d, \"block_percent\": %d", json_flag(s->splash_window),
            s->document, s->q_block, s->block_percent);
     printf(", \"dropout\": %g, \"backward\": %s", s->dropout, json_flag(s->backward));
-    printf(", \"bias\": %s", json_of_bias[s->model_bias]);
+    printf(", \"bias\": %s, \"scattered_keys\": %d", json_of_bias[s->model_bias], s->scattered_keys);
     print_json_lengths("q_lengths", s->q_lengths, s->batch);
     print_json_lengths("kv_lengths", s->kv_lengths, s->batch);
     for (size_t i = 0; i < COUNT(feature_names); i++) {

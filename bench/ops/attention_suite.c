@@ -6,6 +6,7 @@
 
 // llama.cpp's call has f32 queries, and multiplies in 16 bits.
 #define LLAMA(cache) .k_type = (cache), .compute_type = AK_F16
+#define INTEGERS(cache) .k_type = (cache), .compute_type = AK_INT8
 // A random layout with this share of its blocks, and the diagonal.
 #define BLOCKS(percent) .q_block = 128, .kv_block = 128, .block_percent = (percent)
 
@@ -33,6 +34,8 @@ static const scenario cpu_suite[] = {
     CASE("decode-32k-f16", AK_F16, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR),
     CASE("decode-32k-q8_0", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR, .k_type = AK_Q8_0),
     CASE("decode-32k-q4_0", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR, .k_type = AK_Q4_0),
+    CASE("decode-32k-q8_0-int8", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR, INTEGERS(AK_Q8_0)),
+    CASE("decode-32k-q4_0-int8", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR, INTEGERS(AK_Q4_0)),
     CASE("decode-32k-fp8", AK_F32, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR, .k_type = AK_FP8_E4M3),
     CASE("decode-token-major", AK_F16, 1, 1, 32768, 32, 8, 128, 0),
     CASE("decode-paged", AK_F16, 1, 1, 32768, 32, 8, 128, 0, .page_size = 16),
@@ -40,6 +43,12 @@ static const scenario cpu_suite[] = {
     CASE("decode-ragged", AK_F16, 64, 1, 100000, 32, 8, 128, 0, .page_size = 16, .kv_lengths = one_long),
     CASE("decode-invariant", AK_F16, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR | INVARIANT),
     CASE("decode-4-tokens", AK_F16, 1, 4, 32768, 32, 8, 128, HEAD_MAJOR | CAUSAL),
+    CASE("decode-4-tokens-bf16", AK_BF16, 1, 4, 32768, 32, 8, 128, HEAD_MAJOR | CAUSAL),
+    CASE("decode-4-tokens-int8", AK_F32, 1, 4, 32768, 32, 8, 128, HEAD_MAJOR | CAUSAL, INTEGERS(AK_Q8_0)),
+    CASE("decode-2k", AK_F16, 1, 1, 2048, 32, 8, 128, 0),
+    CASE("decode-scattered", AK_F16, 1, 1, 32768, 32, 8, 128, 0, .scattered_keys = 2048),
+    CASE("decode-scattered-heads", AK_F16, 1, 1, 32768, 32, 8, 128, HEAD_MAJOR | MASK, .scattered_keys = 2048),
+    CASE("decode-small-model", AK_F32, 1, 1, 4096, 9, 3, 64, CAUSAL_BIAS, LLAMA(AK_F16)),
     CASE("decode-mla", AK_BF16, 1, 1, 32768, 16, 1, 576, V_IN_K, .value_size = 512),
     CASE("prefill-2k-paged", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, .page_size = 16),
     CASE("llama-causal", AK_F32, 1, 2048, 2048, 32, 8, 128, CAUSAL, LLAMA(AK_F16)),

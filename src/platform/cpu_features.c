@@ -50,7 +50,11 @@ uint32_t ak_detect_cpu_features(void) {
     return features;
 }
 #elif defined(__aarch64__)
-uint32_t ak_detect_cpu_features(void) { return AK_CPU_NEON; }
+#include <sys/auxv.h>
+
+uint32_t ak_detect_cpu_features(void) {
+    return AK_CPU_NEON | (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? AK_CPU_NEON_DOTPROD : 0);
+}
 #else
 uint32_t ak_detect_cpu_features(void) { return 0; }
 #endif

@@ -12,6 +12,7 @@ enum {
     AK_CPU_NEON = 1 << 4,
     AK_CPU_LIBXSMM = 1 << 5,     // never detected: a context sets it if its f32 GEMMs are libxsmm's
     AK_CPU_AVX512_BF16 = 1 << 6, // with AVX512-VNNI
+    AK_CPU_NEON_DOTPROD = 1 << 7,
 };
 
 uint32_t ak_detect_cpu_features(void);

@@ -54,7 +54,7 @@ static bool try_scenario(scenario s) {
     return true;
 }
 
-// Offers a call in every type, and with every cache type unless it is backward.
+// Offers a call in every type, and unless it is backward, with every kind of cache and last with int8 products.
 static bool try_types(scenario s) {
     const ak_type caches[] = {AK_NONE, AK_FP8_E4M3, AK_Q8_0, AK_Q4_0};
     for (size_t n = 0; n < (s.backward ? 1 : COUNT(caches)); n++) {
@@ -64,7 +64,8 @@ static bool try_types(scenario s) {
             if (try_scenario(s)) return true;
         }
     }
-    return false;
+    s.compute_type = AK_INT8;
+    return !s.backward && try_scenario(s);
 }
 
 static bool try_head_sizes(scenario s) {

@@ -111,6 +111,21 @@ static ak_tensor make_causal_bias(builder *m) {
     return t;
 }
 
+// An f16 bias or a mask, [1, 1, queries, keys].
+static ak_tensor make_scattered_keys(builder *m, ak_type type) {
+    ak_tensor t = arena_tensor(m->arena, type, SHAPE(1, 1, m->s.q_length, m->s.kv_length));
+    for (int i = 0; i < m->s.q_length; i++) {
+        int left = m->s.scattered_keys;
+        for (int j = 0; j < m->s.kv_length; j++) {
+            bool is_visible = random_int(&m->random, 1, m->s.kv_length - j) <= left;
+            if (is_visible) left--;
+            double bias = is_visible ? 0 : -INFINITY;
+            encode(type, address_of(&t, 0, 0, i, j), type == AK_BOOL ? is_visible : bias);
+        }
+    }
+    return t;
+}
+
 static ak_tensor make_model_bias(builder *m) {
     const scenario *s = &m->s;
     const int64_t by_head[] = {1, s->q_heads, s->q_length, s->kv_length};
@@ -131,7 +146,8 @@ void add_score_modifiers(builder *m) {
     if (has(m, BIAS)) a->bias = make_per_pair(m, (ak_type)random_int(&m->random, AK_F32, AK_BF16));
     if (has(m, CAUSAL_BIAS)) a->bias = make_causal_bias(m);
     if (s->model_bias) a->bias = make_model_bias(m);
-    if (has(m, MASK)) a->mask = make_per_pair(m, AK_BOOL);
+    if (has(m, MASK)) a->mask = s->scattered_keys ? make_scattered_keys(m, AK_BOOL) : make_per_pair(m, AK_BOOL);
+    if (s->scattered_keys && !has(m, MASK)) a->bias = make_scattered_keys(m, AK_F16);
 
     if (has(m, BIAS_SCALE)) a->bias_scale = make_per_head(m, s->q_heads, -0.5, 1.5);
     if (has(m, ALIBI)) a->alibi_slopes = make_per_head(m, s->q_heads, 0, 0.125);

@@ -57,6 +57,7 @@ typedef struct scenario {
     const int *q_lengths;  // in place of random ones
     const int *kv_lengths; // likewise
     int splash_window;     // a causal window of this many keys, as a splash mask
+    int scattered_keys;    // each query sees so many random keys, by an f16 bias of 0 and -inf, or with MASK by a mask
     int document;          // segments of this length
     int q_block, kv_block;
     int block_percent; // with the two above, a random block layout that includes the diagonal

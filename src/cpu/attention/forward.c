@@ -7,7 +7,15 @@
 
 #include <assert.h>
 
-enum { SPLIT_KEYS_MULTIPLE = 128 }; // a KV block of the vector prefill kernels, and two of decode's
+enum {
+    // A split has whole KV blocks.
+    DECODE_SPLIT_STEP = 64,
+    PREFILL_SPLIT_STEP = 128,
+    MIN_TASK_PRODUCTS = 1 << 21, // multiply-adds; some 100 microseconds
+    FREE_ROWS = 4,               // so many take no longer than reading K and V does
+    MAX_ROWS_OF_HEADS = 128,     // in a task of several heads, whose Q and O should stay in L2
+    SMALL_BATCH = 8,
+};
 
 typedef struct forward_call {
     const ak_call *call;
@@ -30,8 +38,28 @@ static int32_t splittable_keys(const ak_attention *p, const ak_sequence *sequenc
 }
 
 // The tasks that one KV head's rows come to, with padding.
-static int64_t row_blocks(const forward_call *forward, const ak_sequence *sequence) {
-    return ak_ceil_div((int64_t)sequence->q.padded_length * forward->problem->group, forward->plan.task_rows);
+static int64_t row_blocks(const ak_attention *p, const ak_sequence *sequence, const ak_sequence_schedule *schedule) {
+    return ak_ceil_div((int64_t)sequence->q.padded_length * p->group, schedule->task_rows);
+}
+
+// How many tasks the sequences that may be split should come to. Each starts with nothing prefetched and leaves partial
+// rows, so little work makes only one for each thread.
+static int32_t wanted_tasks(const forward_call *forward, int64_t batch_keys) {
+    const ak_attention *p = forward->problem;
+    int64_t rows = ak_max64((int64_t)ak_min(p->queries.max_length, AK_MAX_SPLIT_QUERIES) * p->group, FREE_ROWS);
+    double products = (double)batch_keys * p->kv_heads * (double)rows * (p->head_size + p->value_size);
+    double tasks_per_thread = fmin(products / MIN_TASK_PRODUCTS / forward->plan.threads, AK_TASKS_PER_THREAD);
+    return ak_min(ak_max((int32_t)tasks_per_thread, 1) * forward->plan.threads, ak_target_tasks(&forward->plan));
+}
+
+// Heads share a task to read a token-major cache in order, and to read masks and page tables once for them all. They
+// must see the same keys.
+static int32_t most_task_heads(const ak_attention *p, const ak_sequence *sequence, const ak_forward_config *kernel) {
+    bool is_token_major = p->k.head_stride < p->k.token_stride || p->v.head_stride < p->v.token_stride;
+    bool has_tables = ak_has_bias_or_mask(p) || ak_has_key_tables(p) || ak_is_sparse(p) || p->page_table.data;
+    if (!(is_token_major || has_tables) || ak_masks_differ_by_head(p)) return 1;
+    int64_t cached_heads = MAX_ROWS_OF_HEADS / ak_max64((int64_t)sequence->q.length * p->group, 1);
+    return ak_min((int32_t)cached_heads, ak_min(p->kv_heads, kernel->max_task_heads));
 }
 
 // Only the splits affect a sequence's bits, so with batch_invariant they follow from its own lengths.
@@ -41,19 +69,24 @@ static void schedule_sequence(const forward_call *forward, const ak_sequence *se
     const ak_forward_plan *plan = &forward->plan;
     bool decodes = plan->decode && ak_fits_one_tile(plan->decode, p, sequence->q.length);
     schedule->kernel = decodes ? plan->decode : plan->kernel;
+    schedule->task_rows = decodes ? plan->decode->tile_rows : plan->task_rows;
 
+    // A task takes as many heads as still leaves each thread its tasks, or two of them.
+    int32_t tasks = wanted_tasks(forward, batch_keys);
+    int32_t min_split_keys = ak_min_split_keys(p);
+    int64_t single_head_tasks = ak_max64(p->batch, batch_keys / min_split_keys) * p->kv_heads;
+    int64_t task_heads = single_head_tasks / ak_min(tasks, 2 * plan->threads);
+    task_heads = ak_max64(ak_min64(task_heads, most_task_heads(p, sequence, schedule->kernel)), 1);
+    int32_t head_blocks = (int32_t)ak_ceil_div(p->kv_heads, task_heads);
+    schedule->task_heads = (int32_t)ak_ceil_div(p->kv_heads, head_blocks);
+
+    // With the blocks of heads, the splits come to a multiple of the tasks.
     int32_t keys = splittable_keys(p, sequence);
-    int64_t split_keys =
-        p->batch_invariant ? ak_ceil_div(keys, AK_INVARIANT_SPLITS) : ak_ceil_div(batch_keys, ak_target_tasks(plan));
-    split_keys = ak_round_up(ak_max64(split_keys, AK_MIN_SPLIT_KEYS), SPLIT_KEYS_MULTIPLE);
+    int64_t split_keys = p->batch_invariant ? ak_ceil_div(keys, AK_INVARIANT_SPLITS)
+                                            : ak_ceil_div(batch_keys, tasks / ak_gcd(tasks, head_blocks));
+    split_keys = ak_round_up(ak_max64(split_keys, min_split_keys), decodes ? DECODE_SPLIT_STEP : PREFILL_SPLIT_STEP);
     schedule->split_keys = (int32_t)ak_min64(split_keys, INT32_MAX);
     schedule->splits = (int32_t)ak_max64(ak_ceil_div(keys, schedule->split_keys), 1);
-
-    // A task takes as many heads as still leaves two tasks for each thread.
-    int64_t single_head_tasks = ak_max64(p->batch, batch_keys / schedule->split_keys) * p->kv_heads;
-    int64_t task_heads = single_head_tasks / ak_min(ak_target_tasks(plan), 2 * plan->threads);
-    task_heads = ak_min64(task_heads, ak_min(p->kv_heads, schedule->kernel->max_task_heads));
-    schedule->task_heads = (int32_t)ak_max64(task_heads, 1);
 }
 
 static void schedule_batch(void *context, int64_t task, int worker) {
@@ -72,7 +105,8 @@ static void schedule_batch(void *context, int64_t task, int worker) {
         schedule->first_task = tasks;
         schedule->first_partial = partials;
         schedule_sequence(forward, &sequence, batch_keys, schedule);
-        tasks += row_blocks(forward, &sequence) * ak_ceil_div(p->kv_heads, schedule->task_heads) * schedule->splits;
+        int64_t head_blocks = ak_ceil_div(p->kv_heads, schedule->task_heads);
+        tasks += row_blocks(p, &sequence, schedule) * head_blocks * schedule->splits;
         if (schedule->splits > 1) partials += (int64_t)schedule->splits * sequence.q.length;
     }
     forward->schedules[p->batch] = (ak_sequence_schedule){.first_task = tasks, .first_partial = partials};
@@ -146,7 +180,7 @@ static void run_task(void *context, int64_t index_in_wave, int worker) {
 
     // A sequence's tasks are [split][block of heads][block of rows]. Late rows see the most keys, so they come first.
     int64_t n = index - schedule->first_task;
-    int64_t row_block_count = row_blocks(forward, &task.sequence);
+    int64_t row_block_count = row_blocks(p, &task.sequence, schedule);
     int64_t head_block_count = ak_ceil_div(p->kv_heads, schedule->task_heads);
     int64_t row_block = row_block_count - 1 - n % row_block_count;
     int32_t head_block = (int32_t)(n / row_block_count % head_block_count);
@@ -154,8 +188,8 @@ static void run_task(void *context, int64_t index_in_wave, int worker) {
 
     task.kv_head = head_block * schedule->task_heads;
     task.kv_heads = ak_min(schedule->task_heads, p->kv_heads - task.kv_head);
-    task.first_row = row_block * plan->task_rows;
-    int64_t end_row = ak_min64(task.first_row + plan->task_rows, (int64_t)task.sequence.q.padded_length * p->group);
+    task.first_row = row_block * schedule->task_rows;
+    int64_t end_row = ak_min64(task.first_row + schedule->task_rows, (int64_t)task.sequence.q.padded_length * p->group);
     int64_t end_real_row = ak_min64(end_row, (int64_t)task.sequence.q.length * p->group);
     task.rows = (int32_t)ak_max64(end_real_row - task.first_row, 0);
     if (schedule->splits > 1) {
@@ -238,12 +272,19 @@ ak_status ak_launch_forward(const ak_kernel *kernel, const ak_call *call, const 
     if (has_hidden_pages(&p)) p.hidden_row = (const char *)zeros;
     forward_call forward = {
         .call = call, .problem = &p, .plan = ak_plan_forward(kernel, call->device, &p), .sgemm = ak_sgemm_of(kernel)};
-    forward.schedules = (ak_sequence_schedule *)(call->workspace + forward.plan.schedules_offset);
     p.layout.bits = (uint64_t *)(call->workspace + forward.plan.layout_offset);
     ak_cpu_fill_layout(call, &p.layout);
 
-    // As a task, so that one member of a team does it while the others wait.
-    ak_run_tasks(call, /*threads=*/1, /*tasks=*/1, schedule_batch, &forward);
+    ak_sequence_schedule own_schedules[SMALL_BATCH + 1];
+    if (p.batch <= SMALL_BATCH) {
+        // Each member of a team makes its own, which saves a barrier.
+        forward.schedules = own_schedules;
+        schedule_batch(&forward, /*task=*/0, /*worker=*/0);
+    } else {
+        // As a task, so that one member does it while the others wait.
+        forward.schedules = (ak_sequence_schedule *)(call->workspace + forward.plan.schedules_offset);
+        ak_run_tasks(call, /*threads=*/1, /*tasks=*/1, schedule_batch, &forward);
+    }
     while (forward.end_sequence < p.batch) {
         begin_next_wave(&forward);
         run_wave(&forward);

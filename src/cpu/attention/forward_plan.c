@@ -5,12 +5,16 @@
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/tasks.h"
 
-AK_VECTOR_ISAS(AK_DECLARE_FAMILY, ak_decode)
-AK_ALL_ISAS(AK_DECLARE_FAMILY, ak_prefill)
+// clang-format off
+#define DECODE_KERNELS(X)  AK_INT8_ISAS(X, ak_int8_decode) AK_BF16_ISAS(X, ak_decode)  AK_VECTOR_ISAS(X, ak_decode)
+#define PREFILL_KERNELS(X) AK_MATRIX_ISAS(X, ak_prefill)   AK_BF16_ISAS(X, ak_prefill) AK_VECTOR_ISAS(X, ak_prefill)
+// clang-format on
 
-static const ak_kernel_family *const decode_kernels[] = {AK_VECTOR_ISAS(AK_LIST_FAMILY, ak_decode) NULL};
-static const ak_kernel_family *const kernels[] = {AK_VECTOR_ISAS(AK_LIST_FAMILY, ak_decode)
-                                                      AK_ALL_ISAS(AK_LIST_FAMILY, ak_prefill) NULL};
+DECODE_KERNELS(AK_DECLARE_FAMILY)
+PREFILL_KERNELS(AK_DECLARE_FAMILY)
+
+static const ak_kernel_family *const decode_kernels[] = {DECODE_KERNELS(AK_LIST_FAMILY) NULL};
+static const ak_kernel_family *const kernels[] = {DECODE_KERNELS(AK_LIST_FAMILY) PREFILL_KERNELS(AK_LIST_FAMILY) NULL};
 
 const char *ak_decode_why_not(const ak_kernel *kernel, const ak_device *device, const void *problem) {
     const ak_attention *p = problem;
@@ -62,8 +66,8 @@ static int64_t task_scratch_bytes(const ak_forward_config *kernel, const ak_atte
 // The most splits that can leave partial results, whatever the sequences' real lengths.
 static int64_t max_splits(const ak_forward_plan *plan, const ak_attention *p, int64_t per_sequence) {
     int64_t splits = p->batch * per_sequence;
-    // Packed sequences share their keys. One that is split has more than half of AK_MIN_SPLIT_KEYS for each split.
-    if (p->keys.cu_seqlens.data) splits = ak_min64(splits, p->keys.tokens / (AK_MIN_SPLIT_KEYS / 2));
+    // Packed sequences share their keys. One that is split has more than half of the least keys for each split.
+    if (p->keys.cu_seqlens.data) splits = ak_min64(splits, p->keys.tokens / (ak_min_split_keys(p) / 2));
     if (p->batch_invariant) return splits;
     // A split has at least 1 / target of all keys, so fewer than `target` sequences are longer than one. Rounding each
     // of those up to whole splits adds less than one to it.
@@ -74,7 +78,7 @@ static int64_t max_splits(const ak_forward_plan *plan, const ak_attention *p, in
 // How many partial results the workspace holds. That is always enough for one sequence.
 static int64_t max_partials(const ak_forward_plan *plan, const ak_attention *p) {
     bool may_be_short = p->queries.max_length <= AK_MAX_SPLIT_QUERIES || ak_is_varlen(&p->queries);
-    int64_t per_sequence = ak_ceil_div(p->keys.max_length, AK_MIN_SPLIT_KEYS);
+    int64_t per_sequence = ak_ceil_div(p->keys.max_length, ak_min_split_keys(p));
     if (!may_be_short || per_sequence < 2) return 0;
     if (p->batch_invariant) per_sequence = ak_min64(per_sequence, AK_INVARIANT_SPLITS);
 

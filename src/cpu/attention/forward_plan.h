@@ -6,8 +6,7 @@
 enum {
     AK_TASKS_PER_THREAD = 8,   // enough to even out causal and varlen work
     AK_MAX_SPLIT_QUERIES = 16, // split-KV is for sequences with no more queries
-    AK_MIN_SPLIT_KEYS = 256,
-    AK_INVARIANT_SPLITS = 32, // the most for a sequence under batch_invariant
+    AK_INVARIANT_SPLITS = 32,  // the most for a sequence under batch_invariant
     // There the batch does not limit the splits, so sequences take turns in a buffer of this size.
     AK_INVARIANT_PARTIAL_BYTES = 64 << 20,
 };
@@ -17,6 +16,7 @@ typedef struct ak_sequence_schedule {
     int64_t first_task;
     int64_t first_partial; // of its partial results, which are [split][token], among those of the whole batch
     const ak_forward_config *kernel;
+    int32_t task_rows;
     int32_t task_heads; // KV heads
     int32_t splits, split_keys;
 } ak_sequence_schedule;
@@ -25,7 +25,7 @@ typedef struct ak_forward_plan {
     const ak_forward_config *kernel;
     const ak_forward_config *decode; // takes the sequences that fit its tile; NULL where `kernel` takes them all
     int threads;
-    int32_t task_rows;
+    int32_t task_rows;      // of `kernel`
     int64_t scratch_bytes;  // of one thread
     int64_t partial_floats; // of a partial result: what one split leaves for one token, in all its heads
     int64_t max_partials;   // how many of those the workspace holds
@@ -39,6 +39,9 @@ ak_forward_plan ak_plan_forward(const ak_kernel *kernel, const ak_device *device
 static inline int32_t ak_target_tasks(const ak_forward_plan *plan) {
     return plan->threads > 1 ? plan->threads * AK_TASKS_PER_THREAD : 1;
 }
+
+// It is larger under batch_invariant, where sequences are split even if the threads have enough to do.
+static inline int32_t ak_min_split_keys(const ak_attention *p) { return p->batch_invariant ? 256 : 128; }
 
 static inline bool ak_fits_one_tile(const ak_forward_config *kernel, const ak_attention *p, int32_t queries) {
     return (int64_t)queries * p->group <= kernel->tile_rows;

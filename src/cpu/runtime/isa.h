@@ -6,6 +6,7 @@
 
 // Each entry is X(name, the features that it needs, arg), the fastest first. cmake/isa.cmake compiles the same ISAs.
 // Vector ISAs have every kernel. Dot-product ISAs have a few for bf16 and int8, and matrix ISAs a few for bf16.
+// AK_BF16_ISAS and AK_INT8_ISAS only name those whose vectors have dot products of that type.
 // clang-format off
 #ifdef __x86_64__
 #define AK_MATRIX_ISAS(X, arg)                                               \
@@ -16,19 +17,26 @@
     X(avx512,      AK_CPU_AVX2 | AK_CPU_AVX512,                      arg)    \
     X(avx2,        AK_CPU_AVX2,                                      arg)    \
     X(portable,    0,                                                arg)
+#define AK_BF16_ISAS(X, arg) X(avx512_bf16, , arg)
+#define AK_INT8_ISAS(X, arg) X(avx512_bf16, , arg) X(avx512, , arg) X(avx2, , arg)
 #define AK_ISA_CHOICES "portable, avx2, avx512, avx512_bf16 or amx"
 #elif defined(__aarch64__)
 #define AK_MATRIX_ISAS(X, arg)
-#define AK_DOT_ISAS(X, arg)
+#define AK_DOT_ISAS(X, arg)                                                  \
+    X(neon_dotprod, AK_CPU_NEON | AK_CPU_NEON_DOTPROD,               arg)
 #define AK_VECTOR_ISAS(X, arg)                                               \
     X(neon,        AK_CPU_NEON,                                      arg)    \
     X(portable,    0,                                                arg)
-#define AK_ISA_CHOICES "portable or neon"
+#define AK_BF16_ISAS(X, arg)
+#define AK_INT8_ISAS(X, arg) X(neon_dotprod, , arg)
+#define AK_ISA_CHOICES "portable, neon or neon_dotprod"
 #else
 #define AK_MATRIX_ISAS(X, arg)
 #define AK_DOT_ISAS(X, arg)
 #define AK_VECTOR_ISAS(X, arg)                                               \
     X(portable,    0,                                                arg)
+#define AK_BF16_ISAS(X, arg)
+#define AK_INT8_ISAS(X, arg)
 #define AK_ISA_CHOICES "portable"
 #endif
 // clang-format on

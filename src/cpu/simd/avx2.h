@@ -3,6 +3,8 @@
 
 #include "cpu/simd/x86.h"
 
+#define AK_VECTOR_ISA avx2
+
 enum { VEC_LANES = 8, VEC_REGISTERS = 16 };
 typedef float vec __attribute__((vector_size(32)));
 typedef int32_t vec_ints __attribute__((vector_size(32)));
@@ -22,6 +24,14 @@ AK_INLINE void vec_zip(vec a, vec b, vec *low, vec *high) {
 AK_INLINE vec vec_add_pairs(vec a, vec b) {
     __m256d sums = _mm256_castps_pd(_mm256_hadd_ps(a, b)); // its quarters come from a, b, a, b
     return _mm256_castpd_ps(_mm256_permute4x64_pd(sums, _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
+AK_INLINE uint32_t vec_lane_bits(vec_ints mask) { return (uint32_t)_mm256_movemask_ps((vec)mask); }
+
+AK_INLINE void vec_load_fp8_pair(const void *from, vec pair[2]) {
+    __m256i halves = fp8_as_f16(_mm_loadu_si128(from));
+    pair[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    pair[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
 }
 
 AK_INLINE vec vec_load_fp8(const void *from) {

@@ -3,6 +3,8 @@
 
 #include "cpu/simd/x86.h"
 
+#define AK_VECTOR_ISA avx512
+
 enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
 typedef float vec __attribute__((vector_size(64)));
 typedef int32_t vec_ints __attribute__((vector_size(64)));
@@ -22,6 +24,17 @@ AK_INLINE vec vec_add_pairs(vec a, vec b) {
     __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
     __m512i odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
     return _mm512_permutex2var_ps(a, even, b) + _mm512_permutex2var_ps(a, odd, b);
+}
+
+AK_INLINE uint32_t vec_lane_bits(vec_ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+
+// fp8.h explains it.
+AK_INLINE void vec_load_fp8_pair(const void *from, vec pair[2]) {
+    __m512i shifted = _mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)), FP8_SHIFT);
+    __m512i incremented = _mm512_add_epi16(shifted, _mm512_set1_epi16(FP8_LAST_PLACE));
+    __m512i halves = shifted ^ (incremented & _mm512_set1_epi16(F16_EXPONENT_TOP));
+    pair[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+    pair[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
 }
 
 AK_INLINE vec_ints vec_load_i8(const void *from) { return (vec_ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }

@@ -5,6 +5,8 @@
 
 #include <arm_neon.h>
 
+#define AK_VECTOR_ISA neon
+
 enum { VEC_LANES = 4, VEC_REGISTERS = 32 };
 typedef float vec __attribute__((vector_size(16)));
 typedef int32_t vec_ints __attribute__((vector_size(16)));
@@ -20,6 +22,8 @@ AK_INLINE void vec_zip(vec a, vec b, vec *low, vec *high) {
 }
 
 AK_INLINE vec vec_add_pairs(vec a, vec b) { return vpaddq_f32(a, b); }
+
+AK_INLINE uint32_t vec_lane_bits(vec_ints mask) { return (uint32_t)vaddvq_s32(mask & (vec_ints){1, 2, 4, 8}); }
 
 AK_INLINE int16x4_t widen_four_bytes(const void *from) {
     uint32_t bytes;
@@ -43,4 +47,11 @@ AK_INLINE vec vec_load_fp8(const void *from) {
     uint16x4_t shifted = vshl_n_u16(vreinterpret_u16_s16(widen_four_bytes(from)), FP8_SHIFT);
     uint16x4_t halves = shifted ^ ((shifted + vdup_n_u16(FP8_LAST_PLACE)) & vdup_n_u16(F16_EXPONENT_TOP));
     return (float)FP8_RESCALE * vcvt_f32_f16(vreinterpret_f16_u16(halves));
+}
+
+AK_INLINE void vec_load_fp8_pair(const void *from, vec pair[2]) {
+    uint16x8_t shifted = vreinterpretq_u16_s16(vshll_n_s8(vld1_s8(from), FP8_SHIFT));
+    uint16x8_t halves = shifted ^ ((shifted + vdupq_n_u16(FP8_LAST_PLACE)) & vdupq_n_u16(F16_EXPONENT_TOP));
+    pair[0] = vcvt_f32_f16(vget_low_f16(vreinterpretq_f16_u16(halves)));
+    pair[1] = vcvt_high_f32_f16(vreinterpretq_f16_u16(halves));
 }

@@ -1,0 +1,152 @@
+// Decode over a bf16 cache with AVX512-BF16's dot products, which take K and V as they are stored, and do the work of
+// two FMAs. The loops are those of kernels/decode_floats.h, but a lane has two channels of K, or two keys of V.
+#include "cpu/attention/decode.h"
+#include "cpu/runtime/define_kernel.h"
+#include "cpu/simd/rows.h"
+
+enum {
+    TILE_KEYS = VEC_LANES / DECODE_TILE_ROWS, // of Q K^T
+    TILE_BLOCKS = 2,                          // of the channels of P V
+    BLOCK_BYTES = CHANNEL_BLOCK * sizeof(uint16_t),
+    KEYS_PER_PREFETCH = 16, // of P V
+};
+
+// ---- S = Q K^T ----
+
+// A block of Q is a vector of bf16, and then one of the scale, which would cost a second rounding if Q had it.
+enum { Q_VALUES, Q_SCALE };
+
+static void round_q(vec *to, const float *block, float scale, int32_t k_type) {
+    to[Q_VALUES] = (vec)round_to_bf16(vec_load(block), vec_load(block + VEC_LANES));
+    to[Q_SCALE] = vec_splat(scale);
+}
+
+// sums[row] gets four partial sums for each of the keys from `first_key` on.
+AK_INLINE void multiply_keys(vec sums[DECODE_TILE_ROWS], decode_q_tile *q, const decode_kv *k, int first_key) {
+    vec acc[DECODE_TILE_ROWS][TILE_KEYS] = {0};
+    const char *const *rows = k->rows + first_key;
+    int64_t offset = k->head_offset;
+    decode_q_tile *q_end = q + k->size / CHANNEL_BLOCK;
+    do {
+        unrolled_for (int j = 0; j < TILE_KEYS; j++) {
+            vec values = vec_load(rows[j] + offset);
+            unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++)
+                acc[r][j] = vec_dot_bf16(values, (*q)[r][Q_VALUES], acc[r][j]);
+        }
+        offset += BLOCK_BYTES;
+    } while (++q < q_end);
+    unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) sums[r] = vec_add_neighbours(acc[r], TILE_KEYS);
+}
+
+static void compute_scores(const decode_rows *rows, const decode_kv *k) {
+    enum { TILES_PER_VECTOR = VEC_LANES / TILE_KEYS };
+    pace_spans(k->prefetch, tiles_of(rows) * DECODE_BLOCK_KEYS / TILE_KEYS);
+    vec scale = rows->q[0][0][Q_SCALE];
+    decode_q_tile *q = rows->q;
+    for (int first_row = 0; first_row < rows->count; first_row += DECODE_TILE_ROWS) {
+        for (int key = 0; key < k->keys; key += VEC_LANES) {
+            vec partials[TILES_PER_VECTOR][DECODE_TILE_ROWS];
+            for (int n = 0; n < TILES_PER_VECTOR; n++) {
+                prefetch_step(k->prefetch);
+                multiply_keys(partials[n], q, k, key + n * TILE_KEYS);
+            }
+            unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
+                vec sums[TILES_PER_VECTOR];
+                unrolled_for (int n = 0; n < TILES_PER_VECTOR; n++) sums[n] = partials[n][r];
+                vec_store(&rows->scores[first_row + r][key], scale * vec_add_neighbours(sums, TILES_PER_VECTOR));
+            }
+        }
+        q += k->size / CHANNEL_BLOCK;
+    }
+}
+
+// ---- O = rescale * O + P V ----
+
+// A tile's P as bf16, where each float holds the pair of two keys.
+typedef float probability_pairs[DECODE_TILE_ROWS][DECODE_BLOCK_KEYS / 2];
+
+// Unpacking works within each 128 bits, so `even` has channels 0 to 3, 8 to 11 and so on, and `odd` the others.
+AK_INLINE void add_to_output(vec *out, float rescale, vec even, vec odd) {
+    __m512i first = _mm512_setr_epi32(0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23);
+    __m512i second = _mm512_add_epi32(first, _mm512_set1_epi32(VEC_LANES / 2));
+    out[0] = vec_fma(out[0], vec_splat(rescale), _mm512_permutex2var_ps(even, first, odd));
+    out[1] = vec_fma(out[1], vec_splat(rescale), _mm512_permutex2var_ps(even, second, odd));
+}
+
+// For `blocks` of the channels of a tile's rows, from `first_block` on.
+AK_INLINE void accumulate_channels(const decode_rows *tile, probability_pairs pairs, const decode_kv *v,
+                                   int first_block, int blocks) {
+    vec acc[DECODE_TILE_ROWS][TILE_BLOCKS][2] = {0};
+    const char *const *rows = v->rows;
+    int64_t offset = v->head_offset + (int64_t)first_block * BLOCK_BYTES;
+    size_t pair_count = ((size_t)v->keys + 1) / 2;
+    for (size_t j = 0; j < pair_count;) {
+        prefetch_step(v->prefetch);
+        size_t end = j + KEYS_PER_PREFETCH / 2 < pair_count ? j + KEYS_PER_PREFETCH / 2 : pair_count;
+        do {
+            unrolled_for (int n = 0; n < blocks; n++) {
+                __m512i first = _mm512_loadu_si512(rows[2 * j] + offset + n * BLOCK_BYTES);
+                __m512i second = _mm512_loadu_si512(rows[2 * j + 1] + offset + n * BLOCK_BYTES);
+                vec even = (vec)_mm512_unpacklo_epi16(first, second);
+                vec odd = (vec)_mm512_unpackhi_epi16(first, second);
+                unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
+                    acc[r][n][0] = vec_dot_bf16(even, vec_splat(pairs[r][j]), acc[r][n][0]);
+                    acc[r][n][1] = vec_dot_bf16(odd, vec_splat(pairs[r][j]), acc[r][n][1]);
+                }
+            }
+        } while (++j < end);
+    }
+    unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
+        unrolled_for (int n = 0; n < blocks; n++) {
+            float *out = tile->out + r * v->size + (first_block + n) * CHANNEL_BLOCK;
+            add_to_output((vec *)out, tile->rescale[r], acc[r][n][0], acc[r][n][1]);
+        }
+    }
+}
+
+static void accumulate_pv(const decode_rows *rows, const decode_kv *v) {
+    int blocks = v->size / CHANNEL_BLOCK;
+    int passes = (int)ak_ceil_div(blocks, TILE_BLOCKS);
+    pace_spans(v->prefetch, tiles_of(rows) * passes * DECODE_BLOCK_KEYS / KEYS_PER_PREFETCH);
+    for (int first_row = 0; first_row < rows->count; first_row += DECODE_TILE_ROWS) {
+        decode_rows tile = rows_from(rows, first_row, v->size);
+        probability_pairs pairs;
+        for (int r = 0; r < DECODE_TILE_ROWS; r++) {
+            const vec *row = (const vec *)tile.scores[r];
+            for (int n = 0; n < DECODE_BLOCK_KEYS / VEC_LANES; n += 2)
+                vec_store(&pairs[r][n / 2 * VEC_LANES], (vec)round_to_bf16(row[n], row[n + 1]));
+        }
+        int block = 0;
+        for (; block + TILE_BLOCKS <= blocks; block += TILE_BLOCKS)
+            accumulate_channels(&tile, pairs, v, block, TILE_BLOCKS);
+        if (block < blocks) accumulate_channels(&tile, pairs, v, block, 1);
+    }
+}
+
+// ---- The kernel ----
+
+static void run(const ak_attention_task *task, char *scratch) {
+    decode_products products = {.pack_q = round_q, .compute_scores = compute_scores, .accumulate_pv = accumulate_pv};
+    AK_FOR_VECTOR_ISA(ak_run_decode)(task, scratch, products);
+}
+
+static const char *why_not(const ak_kernel *kernel, const ak_device *device, const void *problem) {
+    const ak_attention *p = problem;
+    if (p->compute_type != AK_BF16 || p->k.type != AK_BF16 || p->v.type != AK_BF16)
+        return "compute_type, k and v are not all bf16";
+    if (p->head_size % CHANNEL_BLOCK || p->value_size % CHANNEL_BLOCK) return "a head size is no multiple of 32";
+    if (kernel != device->forced_kernel && !ak_has_fast_avx512_bf16()) return "this CPU multiplies as fast in f32";
+    return ak_decode_why_not(kernel, device, problem);
+}
+
+static const ak_forward_config config = {
+    .tile_rows = DECODE_MAX_ROWS / 2,
+    .max_task_heads = DECODE_MAX_HEADS,
+    .max_task_values = 0,
+    .rows = &AK_FOR_ISA(ak_rows),
+    .scratch_bytes = AK_FOR_VECTOR_ISA(ak_decode_scratch_bytes),
+    .run = run,
+};
+
+AK_DEFINE_KERNEL(ak_decode, "decode", .why_not = why_not, .config = &config,
+                 .workspace_bytes = ak_forward_workspace_bytes, .launch = ak_launch_forward);

@@ -1,0 +1,138 @@
+// O = rescale * O + P V in 16-bit integers. For each block of channels, V's scales move into the weights:
+//
+//   weight[row][key] = P[row][key] * v_scale[key]        O[row] += weight[row] . (v_codes - zero_code)
+//
+// A type with a minimum adds P[row] . (v_minimum + zero_code * v_scale), so that its codes too lie around 0.
+//
+// The weights are rounded to 15 bits of their row's largest, which keeps more than bf16 would. A lane has one channel
+// of two keys, and one instruction multiplies and adds both.
+#pragma once
+
+#include "cpu/attention/int8/blocks.h"
+
+enum {
+    KEY_VECTORS = DECODE_BLOCK_KEYS / VEC_LANES,
+    HALF_BLOCK = CHANNEL_BLOCK / 2,
+    KEYS_PER_PREFETCH = 32,
+    KEYS_PER_ROUND = 8,
+};
+
+_Static_assert((int64_t)INT16_MAX * -INT8_MIN * DECODE_BLOCK_KEYS <= INT32_MAX, "a block's sums must not overflow");
+
+typedef struct weight_row {
+    int16_t codes[DECODE_BLOCK_KEYS];
+    vec unit;     // what a code of 1 stands for, in every lane
+    vec constant; // what the minimums add, in every lane
+} weight_row;
+
+AK_INLINE void round_weights(weight_row *to, const float *probabilities, const uint16_t *scales) {
+    vec weights[KEY_VECTORS];
+    vec largest = vec_splat(1e-30f); // so that its inverse stays finite
+    unrolled_for (int n = 0; n < KEY_VECTORS; n++) {
+        weights[n] = vec_load(probabilities + n * VEC_LANES) * vec_load_f16(scales + n * VEC_LANES);
+        largest = max_magnitude(weights[n], largest);
+    }
+    to->unit = max_magnitude_of_lanes(largest) * (1.0f / INT16_MAX);
+    vec inverse = vec_splat(1 / to->unit[0]);
+    unrolled_for (int n = 0; n < KEY_VECTORS; n += 2) {
+        vec_ints codes = vec_pack_i16(vec_round(weights[n] * inverse), vec_round(weights[n + 1] * inverse));
+        vec_store(to->codes + n * VEC_LANES, (vec)codes);
+    }
+}
+
+// P . the value of the zero code, for the types with a minimum.
+AK_INLINE float dot_with_centres(int32_t type, const float *probabilities, const block_headers *headers, int n) {
+    vec zero_code = vec_splat((float)ak_zero_code(type));
+    vec sums = vec_splat(0);
+    unrolled_for (int j = 0; j < DECODE_BLOCK_KEYS; j += VEC_LANES) {
+        vec centres = vec_fma(vec_load_f16(&headers->scales[n][j]), zero_code, vec_load_f16(&headers->minimums[n][j]));
+        sums = vec_fma(vec_load(probabilities + j), centres, sums);
+    }
+    return vec_sum(sums);
+}
+
+// 16 where the fifth bit is set, for the channels from `channel` on of two keys.
+AK_INLINE vec_shorts fifth_bits_of_pair(const uint32_t *bits, int channel) {
+    vec_bits lane_bits;
+    unrolled_for (unsigned lane = 0; lane < VEC_LANES; lane++) lane_bits[lane] = 0x00010001u << lane;
+    uint32_t of_both = (bits[0] >> channel & 0xffff) | bits[1] >> channel << 16;
+    return ((vec_shorts)(lane_bits & of_both) != 0) & 16;
+}
+
+// The multiples of their scales in two keys' blocks, for the channels from `channel` and from HALF_BLOCK + channel on.
+AK_INLINE void load_steps_of_pair(int32_t type, vec_shorts steps[2], const char *const *rows, int64_t offset,
+                                  int channel, const uint32_t *fifth_bits) {
+    offset += ak_codes_offset(type) + channel;
+    steps[0] = vec_load_byte_pairs(rows[0] + offset, rows[1] + offset);
+    if (type == AK_Q8_0) {
+        steps[1] = vec_load_byte_pairs(rows[0] + offset + HALF_BLOCK, rows[1] + offset + HALF_BLOCK);
+        return;
+    }
+    steps[1] = steps[0] >> 4;
+    unrolled_for (int half = 0; half < 2; half++) {
+        steps[half] &= 15;
+        if (ak_has_fifth_bits(type)) steps[half] |= fifth_bits_of_pair(fifth_bits, half * HALF_BLOCK + channel);
+        if (type == AK_IQ4_NL) // the level lands in the top byte, from which a shift extends its sign
+            steps[half] = (vec_shorts)vec_look_up_bytes(ak_iq4_nl_levels(), (vec_ints)(steps[half] << 8)) >> 8;
+        else
+            steps[half] -= (int16_t)ak_zero_code(type);
+    }
+}
+
+// For a vector of channels in each half of block n.
+AK_INLINE void accumulate_channels(int32_t type, const decode_rows *tile, const weight_row *weights, const decode_kv *v,
+                                   const block_headers *headers, int n, int channel) {
+    vec_ints acc[DECODE_TILE_ROWS][2] = {0};
+    const char *const *rows = v->rows;
+    int64_t offset = v->head_offset + channel_block_offset(type, n);
+    size_t keys = (size_t)v->keys;
+    for (size_t first = 0; first < keys; first += KEYS_PER_ROUND) {
+        if (first % KEYS_PER_PREFETCH == 0) prefetch_step(v->prefetch);
+        unrolled_for (size_t j = first; j < first + KEYS_PER_ROUND; j += 2) {
+            vec_shorts steps[2];
+            load_steps_of_pair(type, steps, rows + j, offset, channel, &headers->fifth_bits[n][j]);
+            unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
+                vec_shorts pair = (vec_shorts)vec_splat_word(&weights[r].codes[j]);
+                acc[r][0] = vec_dot_i16(steps[0], pair, acc[r][0]);
+                acc[r][1] = vec_dot_i16(steps[1], pair, acc[r][1]);
+            }
+        }
+    }
+    unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
+        unrolled_for (int half = 0; half < 2; half++) {
+            vec *out = (vec *)(tile->out + r * v->size + n * CHANNEL_BLOCK + channel) + half * HALF_BLOCK / VEC_LANES;
+            vec sum = __builtin_convertvector(acc[r][half], vec) * weights[r].unit;
+            if (ak_has_minimum(type)) sum += weights[r].constant;
+            *out = vec_fma(*out, vec_splat(tile->rescale[r]), sum);
+        }
+    }
+}
+
+// For block n of the channels.
+static __attribute__((noinline)) void weigh_tile(weight_row *weights, const decode_rows *tile, int32_t type,
+                                                 const block_headers *headers, int n) {
+    for (int r = 0; r < DECODE_TILE_ROWS; r++) round_weights(&weights[r], tile->scores[r], headers->scales[n]);
+    if (!ak_has_minimum(type)) return;
+    for (int r = 0; r < DECODE_TILE_ROWS; r++)
+        weights[r].constant = vec_splat(dot_with_centres(type, tile->scores[r], headers, n));
+}
+
+AK_INLINE void accumulate_pv_as(int32_t type, const decode_rows *rows, const decode_kv *v) {
+    block_headers headers;
+    read_headers(type, &headers, v);
+    for (int first_row = 0; first_row < rows->count; first_row += DECODE_TILE_ROWS) {
+        decode_rows tile = rows_from(rows, first_row, v->size);
+        for (int n = 0; n < v->size / CHANNEL_BLOCK; n++) {
+            weight_row weights[DECODE_TILE_ROWS];
+            weigh_tile(weights, &tile, type, &headers, n);
+            for (int channel = 0; channel < HALF_BLOCK; channel += VEC_LANES)
+                accumulate_channels(type, &tile, weights, v, &headers, n, channel);
+        }
+    }
+}
+
+static void accumulate_pv(const decode_rows *rows, const decode_kv *v) {
+    int passes = v->size / (2 * VEC_LANES);
+    pace_spans(v->prefetch, tiles_of(rows) * passes * DECODE_BLOCK_KEYS / KEYS_PER_PREFETCH);
+    WITH_CONSTANT_BLOCK_TYPE(v->type, accumulate_pv_as, rows, v);
+}

@@ -1,0 +1,36 @@
+// What decode prefetches. A task's heads take turns over each block of keys, and each turn prefetches the next one's K
+// and V. Looking further ahead would overflow L2, and leave more of a task's start without any arithmetic to overlap.
+#pragma once
+
+#include "cpu/attention/kernels/decode_keys.h"
+
+// How many heads share a turn. Short rows that lie side by side make one span together.
+static int heads_per_turn(const ak_attention_task *task) {
+    enum { SPAN_BYTES = 512 };
+    const ak_attention *p = task->problem;
+    if (p->k.head_stride <= 0 || p->v.head_stride <= 0) return 1;
+    return ak_max((int32_t)(SPAN_BYTES / ak_max64(p->k.head_stride, p->v.head_stride)), 1);
+}
+
+// `rows` are the block's rows of `tensor`.
+static void add_spans(span_prefetcher *restrict prefetcher, const key_block *block, const char *const *rows,
+                      const ak_rows *tensor, int size, ak_range heads) {
+    int64_t offset = heads.begin * tensor->head_stride;
+    int64_t key_bytes = (heads.end - heads.begin - 1) * tensor->head_stride + ak_row_bytes(tensor->type, size);
+    if (tensor->token_stride != key_bytes) {
+        for (int j = 0; j < block->count; j++) add_span(prefetcher, rows[j] + offset, key_bytes);
+        return;
+    }
+    for (int run = 0; run < block->run_count; run++) {
+        add_span(prefetcher, *rows + offset, block->run_lengths[run] * key_bytes);
+        rows += block->run_lengths[run];
+    }
+}
+
+// `heads` count within the task.
+static void queue_turn(span_prefetcher *prefetcher, const ak_attention *p, const key_block *block, ak_range heads) {
+    clear_spans(prefetcher);
+    add_spans(prefetcher, block, block->k_rows, &p->k, p->head_size, heads);
+    bool v_is_in_k = p->v.data == p->k.data && p->value_size <= p->head_size;
+    if (!v_is_in_k) add_spans(prefetcher, block, block->v_rows, &p->v, p->value_size, heads);
+}

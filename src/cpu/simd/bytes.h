@@ -1,0 +1,30 @@
+// The operations on vectors of small integers, for the ISAs that have dot products of bytes. A word is 4 bytes, which
+// is one lane, and a quad is 4 words.
+//
+//   vec_round(x)                    to the nearest integers
+//   vec_max_ints(a, b)              the maximum
+//   vec_look_up_bytes(table, i)     table[i] in each byte, for a table of 16
+//   vec_load_quads(rows, offset)    quad n from rows[4 n] + offset
+//   vec_transpose_quads(rows)       transposes the 4 x 4 words of each quad in four vectors
+//   signed_block_of(codes)          32 bytes from -127 to 127, prepared for vec_dot_block
+//   vec_dot_block(words, are_wide, block, offset)
+//                                   offset + the block . each lane's 32 codes in `words`. Those lie from 0 to 31, or if
+//                                   they are wide, are signed bytes plus WIDE_ZERO_CODE
+//
+// With AK_HAS_INT16_DOT there are also vec_shorts, whose lanes each hold a pair of int16_ts, and:
+//
+//   vec_splat_word(from)            one word in every lane
+//   vec_load_byte_pairs(a, b)       the signed bytes a[i] and b[i] in lane i
+//   vec_pack_i16(a, b)              a and then b, as int16_ts
+//   vec_dot_i16(a, b, sums)         sums + a . b in each lane
+#pragma once
+
+#include "cpu/simd/vec.h"
+
+enum { BLOCK_WORDS = AK_QUANT_BLOCK / 4 };
+
+#ifdef __x86_64__
+#include "cpu/simd/bytes_x86.h"
+#else
+#include "cpu/simd/bytes_neon.h"
+#endif
