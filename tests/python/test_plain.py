@@ -101,6 +101,14 @@ def test_head_major_forms(device, as_sdpa, is_contiguous):
     assert (out if is_contiguous else token_major).is_contiguous()
 
 
+def test_lse_is_plain_unless_it_needs_a_gradient(device):
+    q, k, v = inputs(device, True)
+    assert attend_plainly(q, k, v, {"return_lse": True}) is None
+    for options in ({"return_lse": True}, {"return_lse": False}):
+        with torch.no_grad():
+            torch.testing.assert_close(attend_plainly(q, k, v, options), general(q, k, v, options), rtol=0, atol=0)
+
+
 def test_what_pytorch_refuses_is_not_plain_for_sdpa(device):
     q, k, v = (x.transpose(1, 2) for x in inputs(device))
     assert attend_plainly(q, k, v.half(), {}, HEAD_MAJOR) is not None
@@ -199,7 +207,7 @@ def test_other_tensors_take_the_general_path(device, change, position):
         {"sinks": torch.ones(HEADS, requires_grad=True)},
         {"out": torch.empty(BATCH, TOKENS - 4, HEADS, SIZE)},
         {"out_dtype": "float32"},
-        {"return_lse": True},
+        {"return_lse": 1},
         {"dropout": 0.5},
         {"k_type": "f32"},
         {"threads": 1},

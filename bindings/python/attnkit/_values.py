@@ -86,7 +86,7 @@ def array_type(name: str, dtype: Any) -> Type:
 
 
 def is_pair(value: Any) -> bool:
-    return isinstance(value, Sequence) and len(value) == 2
+    return (type(value) is tuple or isinstance(value, Sequence)) and len(value) == 2  # the first test is faster
 
 
 def _window_side(side: Any) -> int:

@@ -8,7 +8,7 @@
 // ---- What _plain.py passes ----
 
 enum { PLAN_TARGET, PLAN_FORWARD, PLAN_BACKWARD, PLAN_ALLOCATOR, PLAN_READY, PLAN_READ, PLAN_REQUIRES_GRAD };
-enum { HEAD_MAJOR = 1, AS_SDPA = 2, WITHOUT_GQA = 4, GRAD_ENABLED = 8 };
+enum { HEAD_MAJOR = 1, AS_SDPA = 2, WITHOUT_GQA = 4, GRAD_ENABLED = 8, WITH_LSE = 16 };
 
 enum { BATCH_AXIS, TOKEN_AXIS, HEAD_AXIS, CHANNEL_AXIS, PADDED_RANK };
 enum { MAX_NEW_TENSORS = 4 }; // dq, dk, dv and a workspace
@@ -90,7 +90,7 @@ static bool store_inputs(plain_call *call, PyObject *q, PyObject *k, PyObject *v
     if (call->form & WITHOUT_GQA && args->k.shape[HEAD_AXIS] != args->q.shape[HEAD_AXIS]) return false;
 
     if (!needs_gradient(call, q) && !needs_gradient(call, k) && !needs_gradient(call, v)) return true;
-    if (call->form & HEAD_MAJOR || PyErr_Occurred()) return false;
+    if (call->form & (HEAD_MAJOR | WITH_LSE) || PyErr_Occurred()) return false;
     call->tables = PyDict_New();
     call->constants = PyDict_New();
     return call->tables && call->constants;
@@ -185,15 +185,18 @@ static bool add_workspace(call_state *base, uint64_t bytes) {
 
 static PyObject *run_forward(plain_call *call) {
     bool is_recorded = call->tables;
-    if (!add_out(call) || (is_recorded && !add_lse(call))) return NULL;
+    bool has_lse = is_recorded || call->form & WITH_LSE;
+    if (!add_out(call) || (has_lse && !add_lse(call))) return NULL;
     if (run_call(&call->base, add_workspace) != AK_OK) return NULL;
     PyObject *out = call->new_tensors[0];
     if (is_recorded) return PyTuple_Pack(4, out, call->new_tensors[1], call->tables, call->constants);
+    if (has_lse) return PyTuple_Pack(2, out, call->new_tensors[1]);
     Py_IncRef(out);
     return out;
 }
 
-// attend(plan, stream, q, k, v, options, form) returns out or None; or for autograd, (out, lse, tables, constants).
+// attend(plan, stream, q, k, v, options, form) returns out, (out, lse) or None.
+// For autograd it returns (out, lse, tables, constants).
 static PyObject *attend(PyObject *self, PyObject *const *parameters, Py_ssize_t count) {
     enum { PLAN, STREAM, Q, K, V, OPTIONS, FORM };
     plain_call call;

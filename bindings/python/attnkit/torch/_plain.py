@@ -26,6 +26,7 @@ HEAD_MAJOR = 1  # q, k and v are [B, H, S, D]; packed keys stay [T, H, D]
 AS_SDPA = 2  # they have one type, and out is head-major too
 WITHOUT_GQA = 4
 _GRAD_ENABLED = 8
+_WITH_LSE = 16
 
 # The options that do more than set a field: they choose the context, shape the results or the backward pass,
 # or need completing. What else `_complete` amends, a batch of 1 or a mask of rank 2, the library refuses.
@@ -139,11 +140,17 @@ class Attention(AttnkitFunction):
 _record = Attention.apply
 
 
-def attend_plainly(q: Any, k: Any, v: Any, options: Arguments, form: int = 0) -> Tensor | None:
+def attend_plainly(q: Any, k: Any, v: Any, options: Arguments, form: int = 0) -> Any:
     """flash_attention(q, k, v, **options) if that call is plain, and otherwise None."""
     where = _plan_and_stream(q)
     if where is None:
         return None
     plan, stream = where
-    result = _extension("attend")(plan, stream, q, k, v, options, form | _GRAD_ENABLED if _is_grad_enabled() else form)
-    return _record(result, q, k, v) if type(result) is tuple else result  # type: ignore[no-any-return]
+    if _is_grad_enabled():
+        form |= _GRAD_ENABLED
+    if "return_lse" in options and type(options["return_lse"]) is bool:
+        options = dict(options)
+        if options.pop("return_lse"):
+            return _extension("attend")(plan, stream, q, k, v, options, form | _WITH_LSE)
+    result = _extension("attend")(plan, stream, q, k, v, options, form)
+    return _record(result, q, k, v) if type(result) is tuple else result

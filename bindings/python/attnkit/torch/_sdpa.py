@@ -186,7 +186,8 @@ def attend_if_plain(
         if mask.dtype not in (torch.bool, torch.float32, query.dtype):
             return None
         options = options | {"mask" if mask.dtype == torch.bool else "bias": mask}
-    return attend_plainly(query, key, value, options, _FORM if enable_gqa else _FORM | WITHOUT_GQA)
+    out: Tensor | None = attend_plainly(query, key, value, options, _FORM if enable_gqa else _FORM | WITHOUT_GQA)
+    return out
 
 
 def options_for(dropout_p: float, is_causal: bool, scale: float | None) -> dict[str, Any]:
