@@ -65,13 +65,8 @@ class Case:
     @property
     def comparable(self) -> bool:
         """Whether the peers are given this case. Only attnkit-bench times the others."""
-<<<<<<< HEAD
-        modifies_scores = self.softcap or self.causal_bias or self.alibi
-        converts_cache = self.cache_type != self.type and not self.quantised
-=======
         modifies_scores = self.softcap or self.causal_bias or self.alibi or self.scattered_keys
-        converts_cache = self.cache_type != self.type
->>>>>>> 9c97e94 (Gather visible keys in CPU decode, and add integer and bf16 products)
+        converts_cache = self.cache_type != self.type and not self.quantised
         is_padded = self.kv_lengths and not (self.packed or self.page_size)
         is_special_backward = self.backward and (self.sparse or self.packed or self.page_size)
         return not (modifies_scores or converts_cache or is_padded or is_special_backward or self.invariant)
