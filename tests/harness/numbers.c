@@ -54,9 +54,9 @@ bool is_quantised(int32_t type) {
 bool is_integer(int32_t type) { return type == AK_I32 || type == AK_BOOL; }
 
 int64_t bytes_of(ak_type type, int64_t count) {
-    static const int value_bytes[] = {
-        [AK_F32] = 4, [AK_F16] = 2, [AK_BF16] = 2, [AK_FP8_E4M3] = 1, [AK_I32] = 4, [AK_BOOL] = 1};
-    return is_quantised(type) ? count * block_formats[type].bytes / QUANT_BLOCK : count * value_bytes[type];
+    if (is_quantised(type)) return count * block_formats[type].bytes / QUANT_BLOCK;
+    if (type == AK_F32 || type == AK_I32) return 4 * count;
+    return type == AK_F16 || type == AK_BF16 ? 2 * count : count;
 }
 
 double type_tolerance(int32_t type) {

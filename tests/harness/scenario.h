@@ -52,10 +52,10 @@ typedef struct scenario {
     unsigned features;
     ak_type type, k_type, v_type, compute_type;
     int window_left, window_right, causal_block, chunk, q_offset, page_size;
-    int hidden_percent; // of the pages, which become -1
     float scale, softcap;
     const int *q_lengths;  // in place of random ones
     const int *kv_lengths; // likewise
+    int hidden_percent;    // of the pages, which become -1
     int splash_window;     // a causal window of this many keys, as a splash mask
     int scattered_keys;    // each query sees so many random keys, by an f16 bias of 0 and -inf, or with MASK by a mask
     int document;          // segments of this length

@@ -67,20 +67,24 @@ static void overlapping_pools_of_any_layout_are_copied(void **state) {
     expect_same_as_from_a_copy(a);
 }
 
+static ak_ssd_args step_with_two_pools(unsigned features) {
+    ssd_scenario s = {.batch = SLOTS,
+                      .length = 1,
+                      .heads = HEADS,
+                      .head_size = SIZE,
+                      .state_size = SIZE,
+                      .features = STEP | TWO_POOLS | features,
+                      .type = AK_F32};
+    return make_ssd_call(&memory, s, SEED_WITHOUT_WORKSPACE);
+}
+
 static void expect_refused_step(ak_ssd_args a, const char *words) {
     a = ssd_on_device(&memory, a);
     expect_message(ON_DEVICE(&memory, ak_ssd_step(checked_context, &a)), AK_INVALID, words);
 }
 
 static void a_step_with_two_pools_is_checked(void **state) {
-    ssd_scenario s = {.batch = SLOTS,
-                      .length = 1,
-                      .heads = HEADS,
-                      .head_size = SIZE,
-                      .state_size = SIZE,
-                      .features = STEP | TWO_POOLS | KEEPS_EACH,
-                      .type = AK_F32};
-    const ak_ssd_args valid = make_ssd_call(&memory, s, SEED_WITHOUT_WORKSPACE);
+    const ak_ssd_args valid = step_with_two_pools(KEEPS_EACH);
     ak_ssd_args a = valid;
     a.final_states = a.initial_states;
     expect_refused_step(a, "final_states overlaps initial_states");
@@ -103,14 +107,7 @@ static void a_step_with_two_pools_is_checked(void **state) {
 
 // As the beams of a search do.
 static void sequences_of_a_step_may_read_one_slot(void **state) {
-    ssd_scenario s = {.batch = SLOTS,
-                      .length = 1,
-                      .heads = HEADS,
-                      .head_size = SIZE,
-                      .state_size = SIZE,
-                      .features = STEP | TWO_POOLS | POOLS,
-                      .type = AK_F32};
-    ak_ssd_args a = make_ssd_call(&memory, s, SEED_WITHOUT_WORKSPACE);
+    ak_ssd_args a = step_with_two_pools(POOLS);
     for (int b = 0; b < SLOTS; b++) ((int32_t *)a.state_indices.data)[b] = 1;
     ak_tensor before = ssd_states_before(&memory, &a);
     ak_ssd_args device_args = ssd_on_device(&memory, a);

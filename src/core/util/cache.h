@@ -59,7 +59,22 @@ AK_INLINE void ak_store_saturated(int32_t type, char *row, int32_t index, float 
 // ---- Quantising a block to the bytes of ggml's reference code. core/convert.h has the layouts ----
 
 // a * b, rounded even where a sum follows. Compilers would fuse the two on some back ends, and change the bytes.
-AK_INLINE float ak_rounded_product(float a, float b) { return fmaf(a, b, 0); }
+AK_INLINE float ak_rounded_product(float a, float b) {
+#if defined(FP_FAST_FMAF) || defined(__cplusplus)
+    return fmaf(a, b, 0);
+#else
+    return a * b; // this CPU has no instruction to fuse them with
+#endif
+}
+
+// NaN becomes `high`, so that the result always converts to an integer.
+AK_INLINE float ak_clamp_steps(float steps, float low, float high) {
+    steps = steps < high ? steps : high;
+    return steps > low ? steps : low;
+}
+
+// As roundf, but without a call. With 0.5 itself, the sum would round up from the float below a half.
+AK_INLINE int32_t ak_round_half_away(float x) { return (int32_t)(x + copysignf(0x1.fffffep-2f, x)); }
 
 // A value is stored as a number of steps of `scale` from `minimum`, which is 0 in a type that has none.
 typedef struct ak_quantiser {
@@ -93,9 +108,7 @@ AK_INLINE ak_quantiser ak_quantiser_of_extreme(int32_t type, float extreme) {
 AK_INLINE int32_t ak_nearest_iq4_nl_code(float steps) {
     const int8_t *levels = ak_iq4_nl_levels();
     int32_t code = 0;
-    unrolled_for (int32_t half = 8; half > 0; half /= 2) {
-        if (2 * steps >= (float)(levels[code + half - 1] + levels[code + half])) code += half;
-    }
+    unrolled_for (int i = 0; i < 15; i++) code += 2 * steps >= (float)(levels[i] + levels[i + 1]);
     return code;
 }
 
@@ -103,10 +116,10 @@ AK_INLINE int32_t ak_nearest_iq4_nl_code(float steps) {
 AK_INLINE uint8_t ak_block_code(int32_t type, float x, ak_quantiser quantiser) {
     float inverse = quantiser.scale != 0 ? 1 / quantiser.scale : 0;
     float steps = ak_rounded_product(x - quantiser.minimum, inverse);
-    if (type == AK_Q8_0) return (uint8_t)(int)fmaxf(fminf(roundf(steps), 127), -127);
+    if (type == AK_Q8_0) return (uint8_t)ak_round_half_away(ak_clamp_steps(steps, -127, 127));
     if (type == AK_IQ4_NL) return (uint8_t)ak_nearest_iq4_nl_code(steps);
     float offset = ak_has_minimum(type) ? 0.5f : (float)ak_zero_code(type) + 0.5f;
-    return (uint8_t)fmaxf(fminf(steps + offset, (float)ak_largest_code(type)), 0);
+    return (uint8_t)ak_clamp_steps(steps + offset, 0, (float)ak_largest_code(type));
 }
 
 // Once iq4_nl has its codes, it fits the scale to them by least squares, with a weight of x^2 on each value. These

@@ -5,15 +5,18 @@
 
 // Comparisons leave NaN out, and keep the first of equal values.
 static ak_quantiser choose_quantiser(int32_t type, const float *values) {
-    float extreme = 0;
+    if (!ak_has_minimum(type)) {
+        float extreme = 0;
+        for (int i = 0; i < AK_QUANT_BLOCK; i++) extreme = fabsf(values[i]) > fabsf(extreme) ? values[i] : extreme;
+        return ak_quantiser_of_extreme(type, extreme);
+    }
     float least = INFINITY;
     float greatest = -INFINITY;
     for (int i = 0; i < AK_QUANT_BLOCK; i++) {
-        if (fabsf(values[i]) > fabsf(extreme)) extreme = values[i];
         if (values[i] < least) least = values[i];
         if (values[i] > greatest) greatest = values[i];
     }
-    return ak_has_minimum(type) ? ak_quantiser_of_range(type, least, greatest) : ak_quantiser_of_extreme(type, extreme);
+    return ak_quantiser_of_range(type, least, greatest);
 }
 
 static float fit_scale(const float *values, const uint8_t *codes, float first_scale) {
