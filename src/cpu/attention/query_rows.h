@@ -36,8 +36,8 @@ static inline void init_query_rows(query_rows *rows, const ak_attention_task *ta
     int32_t first_head_of_group = task->kv_head * p->group;
     int32_t token = (int32_t)(first_row / p->group);
     int32_t head_in_group = (int32_t)(first_row % p->group);
+    ak_query_mask mask = ak_query_mask_at(p, &task->sequence, token);
     for (int lane = 0; lane < lanes; lane++) {
-        ak_query_mask mask = ak_query_mask_at(p, &task->sequence, token);
         rows->token[lane] = token;
         rows->head[lane] = first_head_of_group + head_in_group;
         rows->position[lane] = mask.position;
@@ -52,6 +52,7 @@ static inline void init_query_rows(query_rows *rows, const ak_attention_task *ta
         if (head_in_group == p->group) {
             head_in_group = 0;
             token++;
+            mask = ak_query_mask_at(p, &task->sequence, token);
         }
     }
     rows->count = count;

@@ -72,14 +72,24 @@ AK_INLINE void apply_softcap(panel_row *scores, int vectors, int key_count, floa
 static inline void apply_dense_bias(panel_row *scores, int vectors, const ak_attention_task *task,
                                     const query_rows *rows, ak_range keys) {
     int key_count = keys.end - keys.begin;
-    float bias_by_lane[VEC_LANES][BLOCK_KEYS];
-    vec bias[BLOCK_KEYS];
+    _Alignas(vec) float buffers[VEC_LANES][BLOCK_KEYS];
     for (int v = 0; v < vectors; v++) {
-        for (int i = 0; i < VEC_LANES; i++) read_dense_bias(bias_by_lane[i], task, rows, v * VEC_LANES + i, keys);
-        transpose((float *)bias, VEC_LANES, bias_by_lane[0], BLOCK_KEYS, VEC_LANES, round_up_to_lanes(key_count));
-        // Adding -inf would let a hidden key's NaN through.
-        for (int j = 0; j < key_count; j++)
-            scores[j][v] = vec_select(bias[j] == -INFINITY, bias[j], scores[j][v] + bias[j]);
+        // Lanes that repeat a row, as the heads of a group and those past the last row do, share its buffer.
+        const float *bias_of[VEC_LANES];
+        for (int i = 0; i < VEC_LANES; i++) {
+            int lane = v * VEC_LANES + i;
+            bool is_new = i == 0 || (lane < rows->count && has_own_dense_row(task->problem, rows, lane));
+            if (is_new) read_dense_bias(buffers[i], task, rows, lane, keys);
+            bias_of[i] = is_new ? buffers[i] : bias_of[i - 1];
+        }
+        for (int first = 0; first < key_count; first += VEC_LANES) {
+            vec bias[VEC_LANES];
+            unrolled_for (int i = 0; i < VEC_LANES; i++) bias[i] = vec_load(bias_of[i] + first);
+            vec_transpose(bias);
+            // Adding -inf would let a hidden key's NaN through.
+            for (int j = 0; j < ak_min(VEC_LANES, key_count - first); j++)
+                scores[first + j][v] = vec_select(bias[j] == -INFINITY, bias[j], scores[first + j][v] + bias[j]);
+        }
     }
 }
 
