@@ -1,48 +1,22 @@
 // GGML_OP_FLASH_ATTN_EXT as ak_flash_attention.
+#include "attention_node.h"
+#include "attention_tables.h"
 #include "op.h"
 #include "visibility.h"
 
-#include <ggml-impl.h>
-
-#include <cmath>
+#include <cstring>
+#include <numeric>
 
 namespace {
 
-enum source { Q, K, V, MASK, SINKS, KV_ROWS, SOURCE_COUNT };
-// N_KV_MAX bounds the keys that a row of the mask shows. It is only a hint.
-enum parameter { SCALE, MAX_BIAS, SOFTCAP, ACCUMULATOR, N_KV_MAX, PARAMETER_COUNT };
+using namespace attention;
 
 constexpr int KEY_AXIS = 1;      // of k and v
+constexpr int HEAD_AXIS = 2;     // likewise
 constexpr int BIAS_KEY_AXIS = 3; // of bias
 constexpr int64_t MAX_DECODE_QUERIES = 16;
 constexpr int64_t MAX_OWN_TABLE_ROWS = 4;
 constexpr size_t MAX_OWN_TABLE_BYTES = 1024;
-
-// ---- The node ----
-
-int64_t batch_of(const ggml_tensor *node) { return node->src[Q]->ne[3]; }
-
-int64_t q_heads_of(const ggml_tensor *node) { return node->src[Q]->ne[2]; }
-
-int64_t queries_of(const ggml_tensor *node) { return node->src[Q]->ne[1]; }
-
-int64_t keys_of(const ggml_tensor *node) {
-    return node->src[KV_ROWS] ? node->src[KV_ROWS]->ne[0] : node->src[K]->ne[1];
-}
-
-bool has_alibi(const ggml_tensor *node) { return ggml_get_op_params_f32(node, MAX_BIAS) > 0; }
-
-bool heads_share_mask(const ggml_tensor *node) { return node->src[MASK] && node->src[MASK]->ne[2] == 1; }
-
-const ggml_fp16_t *mask_row(const ggml_tensor *node, int64_t b, int64_t query) {
-    const ggml_tensor *mask = node->src[MASK];
-    const char *row = static_cast<const char *>(mask->data) + b % mask->ne[3] * mask->nb[3] + query * mask->nb[1];
-    return reinterpret_cast<const ggml_fp16_t *>(row);
-}
-
-const int32_t *kv_rows_of(const ggml_tensor *node, int64_t b) {
-    return static_cast<const int32_t *>(node->src[KV_ROWS]->data) + b * keys_of(node);
-}
 
 refusal check(const ggml_tensor *node) {
     if (refusal reason = refuse_unknown_fields(node, SOURCE_COUNT, PARAMETER_COUNT)) return reason;
@@ -62,58 +36,6 @@ refusal check(const ggml_tensor *node) {
         if (node->src[K]->ne[3] != 1 || node->src[V]->ne[3] != 1) return "it has kv_rows into several caches";
     }
     return nullptr;
-}
-
-// ---- The tables ----
-
-// The inputs that ggml has no tensor for.
-struct tables {
-    int32_t *key_limits; // [B, Sq], where the heads share a mask
-    int32_t *kv_lengths; // [B], with kv_rows
-    float *slopes;       // [Hq], with ALiBi
-};
-
-size_t table_bytes(const ggml_tensor *node) {
-    return sizeof(int32_t) * batch_of(node) * (queries_of(node) + 1) + sizeof(float) * q_heads_of(node);
-}
-
-tables tables_in(char *memory, const ggml_tensor *node) {
-    auto *key_limits = reinterpret_cast<int32_t *>(memory);
-    int32_t *kv_lengths = key_limits + batch_of(node) * queries_of(node);
-    return {key_limits, kv_lengths, reinterpret_cast<float *>(kv_lengths + batch_of(node))};
-}
-
-// With n the largest power of two up to Hq, the first n heads have the slopes 2^(-max_bias (h + 1) / n). The other
-// heads' exponents lie halfway between those.
-void fill_slopes(const ggml_tensor *node, float *slopes) {
-    const float max_bias = ggml_get_op_params_f32(node, MAX_BIAS);
-    const int64_t heads = q_heads_of(node);
-    const int64_t n = INT64_C(1) << std::ilogb(heads);
-    for (int64_t head = 0; head < heads; head++) {
-        const float steps = head < n ? head + 1.0f : head - n + 0.5f;
-        slopes[head] = std::exp2(-max_bias * steps / n);
-    }
-}
-
-void fill_kv_lengths(const ggml_tensor *node, int32_t *kv_lengths) {
-    for (int64_t b = 0; b < batch_of(node); b++) kv_lengths[b] = unpadded_length(kv_rows_of(node, b), keys_of(node));
-}
-
-// Fills this thread's share. One row without a limit makes the others useless, so it stops there.
-void fill_key_limits(const ggml_tensor *node, const ak_team &team, int32_t *key_limits) {
-    const int64_t queries = queries_of(node);
-    const int64_t rows = batch_of(node) * queries;
-    const int64_t end = rows * (team.index + 1) / team.count;
-    for (int64_t row = rows * team.index / team.count; row < end; row++) {
-        key_limits[row] = key_limit_of(mask_row(node, row / queries, row % queries), keys_of(node));
-        if (key_limits[row] == NO_KEY_LIMIT) return;
-    }
-}
-
-void fill_tables(const ggml_tensor *node, const ak_team &team, const tables &tables) {
-    if (team.index == 0 && has_alibi(node)) fill_slopes(node, tables.slopes);
-    if (team.index == 0 && node->src[KV_ROWS]) fill_kv_lengths(node, tables.kv_lengths);
-    if (heads_share_mask(node)) fill_key_limits(node, team, tables.key_limits);
 }
 
 // ---- The arguments ----
@@ -183,13 +105,67 @@ void drop_needless_bias(ak_attention_args &args, const ggml_tensor *node, const 
     args.broadcast_by_remainder = false;
 }
 
+// ---- Where ggml is faster ----
+
+constexpr int64_t MIN_SCORES = 256; // ggml computes fewer in the time that a call takes to start
+constexpr int64_t GGML_TILE_QUERIES = 64;
+constexpr int64_t DECODE_GROUP = 16;
+
+bool is_too_small(const ak_attention_args &args, const ggml_tensor *node, const tables &tables) {
+    const int64_t rows = batch_of(node) * queries_of(node);
+    const int64_t scores_per_head = args.key_limits.data
+                                        ? std::accumulate(tables.key_limits, tables.key_limits + rows, INT64_C(0))
+                                        : rows * keys_of(node);
+    return q_heads_of(node) * scores_per_head < MIN_SCORES;
+}
+
+// Otherwise it computes whole tiles, as our prefill kernels do.
+bool ggml_skips_single_keys(const ggml_tensor *node) {
+    const ggml_type type = node->src[K]->type;
+    const bool has_tiled_type = type == node->src[V]->type && (type == GGML_TYPE_F32 || type == GGML_TYPE_F16);
+    return !has_tiled_type || queries_of(node) < GGML_TILE_QUERIES;
+}
+
+// As in MLA.
+bool has_lone_kv_head(const ggml_tensor *node) {
+    return node->src[K]->ne[2] == 1 && node->src[V]->ne[2] == 1 && q_heads_of(node) % DECODE_GROUP == 0;
+}
+
+// Whether ggml would beat a prefill kernel, as in top-k attention. The last query stands for them all. ggml spends less
+// on a visible key when many heads in turn find it in the CPU's cache.
+bool is_scattered(const ak_attention_args &args, const ggml_tensor *node) {
+    if (!args.bias.data || !ggml_skips_single_keys(node)) return false;
+    const double break_even = has_lone_kv_head(node) ? 1.0 / 8 : 1.0 / 48;
+    return density_of_visible_blocks(mask_row(node, 0, queries_of(node) - 1), keys_of(node)) < break_even;
+}
+
+// A lone KV head may have more query heads than a decode kernel takes, so it is given as several with a stride of 0.
+void repeat_lone_kv_head(ak_attention_args &args, const ggml_tensor *node) {
+    for (ak_tensor *cache : {&args.k, &args.v}) {
+        cache->shape[HEAD_AXIS] = q_heads_of(node) / DECODE_GROUP;
+        cache->stride[HEAD_AXIS] = 0;
+    }
+}
+
+// Only the decode kernels do.
+bool gathers_visible_keys(const ak_attention_args &args, const worker &worker) {
+    const char *kernel = "";
+    return ak_attention_query(worker.context, &args, nullptr, &kernel) == AK_OK && std::strstr(kernel, "decode");
+}
+
 // ---- The op ----
 
 refusal plan(const ggml_tensor *node, const worker &worker, uint64_t &workspace_size) {
     if (refusal reason = check(node)) return reason;
-    const ak_attention_args args = arguments_of(node, worker, tables{});
-    const ak_status status = ak_attention_query(worker.context, &args, &workspace_size, nullptr);
-    workspace_size += table_bytes(node);
+    ak_attention_args args = arguments_of(node, worker, tables{});
+    uint64_t size = 0;
+    uint64_t size_with_repeated_head = 0;
+    ak_status status = ak_attention_query(worker.context, &args, &size, nullptr);
+    if (status == AK_OK && has_lone_kv_head(node)) {
+        repeat_lone_kv_head(args, node);
+        status = ak_attention_query(worker.context, &args, &size_with_repeated_head, nullptr);
+    }
+    workspace_size = table_bytes(node) + std::max(size, size_with_repeated_head);
     return refusal_of(status);
 }
 
@@ -197,6 +173,11 @@ refusal attend(const ggml_tensor *node, const worker &worker, const tables &tabl
     ak_attention_args args = arguments_of(node, worker, tables);
     drop_needless_pages(args, node, tables);
     drop_needless_bias(args, node, tables);
+    if (is_too_small(args, node, tables)) return "it is so small that ggml is faster";
+    if (is_scattered(args, node)) {
+        if (has_lone_kv_head(node)) repeat_lone_kv_head(args, node);
+        if (!gathers_visible_keys(args, worker)) return "its keys are so scattered that ggml is faster";
+    }
     args.workspace = worker.workspace + table_bytes(node);
     args.workspace_size = worker.workspace_size - table_bytes(node);
     return refusal_of(ak_flash_attention(worker.context, &args));

@@ -10,7 +10,9 @@
 #include <ggml-impl.h>
 
 #include <cstdio>
+#include <optional>
 #include <stdexcept>
+#include <vector>
 
 namespace {
 
@@ -48,6 +50,40 @@ size_t ggml_workspace_size(const ggml_tensor *node, int threads) {
     return size;
 }
 
+// Empty for a node that is declined.
+std::optional<size_t> workspace_size(const ggml_tensor *node, int threads) {
+    ggml_compute_params params = {};
+    params.nth = threads;
+    uint64_t our_size = 0;
+    if (served_op_of(node)->plan(node, worker_of(params), our_size)) return std::nullopt;
+    return std::max<size_t>(our_size, ggml_workspace_size(node, threads));
+}
+
+// All that the size depends on.
+std::vector<int64_t> signature_of(const ggml_tensor *node, int threads) {
+    std::vector<int64_t> signature = {node->op, threads};
+    signature.insert(signature.end(), std::begin(node->op_params), std::end(node->op_params));
+    for (const ggml_tensor *source : node->src) {
+        signature.push_back(source ? source->type : GGML_TYPE_COUNT);
+        if (!source) continue;
+        signature.insert(signature.end(), std::begin(source->ne), std::end(source->ne));
+        signature.insert(signature.end(), std::begin(source->nb), std::end(source->nb));
+    }
+    return signature;
+}
+
+// ggml plans every node again for each token, and a model's layers are mostly alike.
+std::optional<size_t> cached_workspace_size(const ggml_tensor *node, int threads) {
+    thread_local std::vector<int64_t> last_signature;
+    thread_local std::optional<size_t> last_size;
+    std::vector<int64_t> signature = signature_of(node, threads);
+    if (signature != last_signature) {
+        last_size = workspace_size(node, threads);
+        last_signature = std::move(signature);
+    }
+    return last_size;
+}
+
 class hooks : public ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
     // It is asked only about nodes with a source in a buffer of this type, and there are none.
     bool supports_op(ggml_backend_dev_t, const ggml_tensor *) override { return false; }
@@ -56,12 +92,9 @@ class hooks : public ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
 
     bool work_size(int threads, const ggml_tensor *node, size_t &size) override {
         if (is_asking_ggml) return false;
-        ggml_compute_params params = {};
-        params.nth = threads;
-        uint64_t our_size = 0;
-        if (served_op_of(node)->plan(node, worker_of(params), our_size)) return false;
-        size = std::max<size_t>(our_size, ggml_workspace_size(node, threads));
-        return true;
+        const std::optional<size_t> needed = cached_workspace_size(node, threads);
+        if (needed) size = *needed;
+        return needed.has_value();
     }
 
     bool compute_forward(ggml_compute_params *params, ggml_tensor *node) override {

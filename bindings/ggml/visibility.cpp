@@ -1,11 +1,13 @@
 #include "visibility.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace {
 
 constexpr ggml_fp16_t F16_ZERO = 0;
 constexpr ggml_fp16_t F16_MINUS_INFINITY = 0xfc00;
+constexpr int32_t BLOCK_KEYS = 128; // a prefill kernel skips no fewer
 
 // Comparing the run with itself, one entry on, gets the C library's widest vectors.
 bool is_run_of(ggml_fp16_t value, const ggml_fp16_t *run, int32_t length) {
@@ -28,6 +30,19 @@ int32_t key_limit_of(const ggml_fp16_t *mask_row, int32_t keys) {
     const bool fits =
         is_run_of(F16_ZERO, mask_row, limit) && is_run_of(F16_MINUS_INFINITY, mask_row + limit, keys - limit);
     return fits ? limit : NO_KEY_LIMIT;
+}
+
+double density_of_visible_blocks(const ggml_fp16_t *mask_row, int32_t keys) {
+    int64_t visible_keys = 0;
+    int64_t keys_of_blocks = 0;
+    for (int64_t first = 0; first < keys; first += BLOCK_KEYS) {
+        const int64_t length = std::min<int64_t>(BLOCK_KEYS, keys - first);
+        int32_t visible = 0;
+        for (int64_t j = first; j < first + length; j++) visible += mask_row[j] != F16_MINUS_INFINITY;
+        visible_keys += visible;
+        if (visible) keys_of_blocks += length;
+    }
+    return keys_of_blocks ? static_cast<double>(visible_keys) / static_cast<double>(keys_of_blocks) : 1;
 }
 
 int32_t unpadded_length(const int32_t *rows, int32_t length) {

@@ -42,8 +42,8 @@ def stock_and_ours(program, *flags, **variables):
     ours = run(program, "-m", MODEL, *flags, **PLUGIN, **variables)
     assert "attnkit:" not in stock[1]
     served, declined = served_and_declined("FLASH_ATTN_EXT", ours[1])
-    assert served > 0
-    assert declined == 0
+    assert served > declined
+    assert declined == 0 or f"{declined} because it is so small" in ours[1]
     return stock, ours
 
 
