@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+SOURCE = ROOT / "build-llama/llama.cpp"
 PROGRAMS = ROOT / "build-llama/build/bin"
 # With quantised weights, ggml rounds activations to 8 bits, and then even its own two kinds of attention disagree.
 MODEL = ROOT / "build-llama/model-f16.gguf"
-TEXT = ROOT / "build-llama/llama.cpp/CONTRIBUTING.md"
+TEXT = SOURCE / "CONTRIBUTING.md"
 PLUGIN = {
     "GGML_BACKEND_PATH": str(ROOT / "build-ggml/libattnkit_ggml.so"),
     "LLAMA_ARG_OVERRIDE_TENSOR": "nothing=CPU",
@@ -50,10 +51,10 @@ def stock_and_ours(program, *flags, **variables):
 # ---- ggml's own tests, which compare the CPU back end with its reference kernels ----
 
 
-def backend_ops(op, *flags, **variables):
+def backend_ops(op, *flags):
     """The number of cases, which have all passed, and the log."""
     two_threads = {"TEST_ARG_HARDWARE_CONCURRENCY": "4"}  # it takes half
-    out, log = run("test-backend-ops", "-b", "CPU", "-o", op, *flags, **(PLUGIN | two_threads | variables))
+    out, log = run("test-backend-ops", "-b", "CPU", "-o", op, *flags, **PLUGIN, **two_threads)
     passed, cases = map(int, re.search(r"(\d+)/(\d+) tests passed", out).groups())
     assert passed == cases > 0
     print(f"{passed} of {cases} cases passed\n{log}")
@@ -72,6 +73,39 @@ def test_scan_cases_pass_and_only_mamba_1_is_declined():
     served, declined = served_and_declined("SSM_SCAN", log)
     assert served + declined >= cases
     assert f"{declined} because it is Mamba-1" in log
+
+
+@pytest.fixture(scope="module")
+def odd_node(tmp_path_factory):
+    program = tmp_path_factory.mktemp("programs") / "odd_node"
+    flags = [
+        f"-I{SOURCE}/ggml/include",
+        f"-L{PROGRAMS}",
+        f"-Wl,-rpath,{PROGRAMS}",
+        "-lggml",
+        "-lggml-base",
+        "-lggml-cpu",
+    ]
+    subprocess.run(["cc", Path(__file__).with_name("odd_node.c"), "-o", program, *flags], check=True)
+    return program
+
+
+@pytest.mark.parametrize(
+    ("variant", "verdict"),
+    [
+        ("consecutive rows", "served 1, declined 0"),
+        ("a gap in the rows", "served 1, declined 0"),
+        ("padding within the rows", "served 1, declined 0"),
+        ("a hole in the mask", "served 1, declined 0"),
+        ("a new parameter", "1 because it has an unknown parameter"),
+        ("a new source", "1 because it has an unknown source"),
+        ("a huge head", "1 because .*640"),
+        ("a growing state", "1 because its A is positive"),
+    ],
+)
+def test_an_odd_node_is_served_or_left_to_ggml(odd_node, variant, verdict):
+    _, log = run(odd_node, variant, **PLUGIN)
+    assert re.search(verdict, log)
 
 
 # ---- A model ----
