@@ -42,7 +42,6 @@ _CPU = -1
 
 # Looking these up in each call would take as long as calling them.
 _state: Any = torch._C
-_extension = _library.extension_function
 _thread_count = torch.get_num_threads
 _is_grad_enabled = torch.is_grad_enabled
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -55,7 +54,7 @@ class Allocator(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """What the extension needs for the calls on one device. plain.c repeats the order."""
+    """What the extension needs for the calls on one device, in plain.c's order, and then its two functions."""
 
     target: Target
     forward: Entry
@@ -63,7 +62,9 @@ class Plan(NamedTuple):
     allocator: Allocator
     ready: dict[str, type | None]  # for every option, the class of the values that need no reading
     read: Callable[[str, Any], Arguments | None]
-    requires_grad: str = "requires_grad"  # so that the extension need not make this name in each call
+    requires_grad: str  # this very name, so that the extension need not make it in each call
+    attend: Callable[..., Any]
+    attend_backward: Callable[..., Any]
 
 
 def _read(name: str, value: Any) -> Arguments | None:
@@ -96,6 +97,9 @@ def _plan(device: int, threads: int) -> Plan:
         ),
         ready=ready | dict.fromkeys(_GENERAL_OPTIONS),
         read=_read,
+        requires_grad="requires_grad",
+        attend=_library.extension_function("attend"),
+        attend_backward=_library.extension_function("attend_backward"),
     )
 
 
@@ -118,19 +122,21 @@ class Attention(AttnkitFunction):
     def forward(context: Any, call: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, lse, tables, constants = call
         # `Attnkit` saves the same tensors in this order, so a checkpoint may be recomputed by either path.
-        context.to_save = (out, lse, q, k, v, *tables.values())
-        context.call = (tuple(tables), constants)
+        context.to_save = (out, lse, q, k, v)
+        context.constants = constants
+        if tables:
+            context.to_save += tuple(tables.values())
+            context.table_names = tuple(tables)
         return out  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(context: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        table_names, constants = context.call
         out, lse, q, k, v, *tables = context.saved_tensors
-        arguments = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse, **constants}
+        arguments = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse, **context.constants}
         if tables:
-            arguments.update(zip(table_names, tables, strict=True))
+            arguments.update(zip(context.table_names, tables, strict=True))
         where = None if _is_grad_enabled() else _plan_and_stream(q)  # a second derivative must raise
-        gradients = where and _extension("attend_backward")(*where, arguments)
+        gradients = where and where[0].attend_backward(*where, arguments)
         if gradients:
             return None, *gradients
         results = dispatch(BACKWARD, q, arguments)
@@ -151,6 +157,6 @@ def attend_plainly(q: Any, k: Any, v: Any, options: Arguments, form: int = 0) ->
     if "return_lse" in options and type(options["return_lse"]) is bool:
         options = dict(options)
         if options.pop("return_lse"):
-            return _extension("attend")(plan, stream, q, k, v, options, form | _WITH_LSE)
-    result = _extension("attend")(plan, stream, q, k, v, options, form)
+            return plan.attend(plan, stream, q, k, v, options, form | _WITH_LSE)
+    result = plan.attend(plan, stream, q, k, v, options, form)
     return _record(result, q, k, v) if type(result) is tuple else result
