@@ -19,6 +19,7 @@ CALLS_IN_A_ROUND = 20
 LAYERS = 16  # as in a Llama of 1B parameters
 
 Call = Callable[[], object]
+Options = dict[str, Any]
 
 
 def microseconds(calls: list[Call], device: str, rounds: int) -> list[float]:
@@ -39,33 +40,34 @@ def dtype_on(device: str) -> torch.dtype:
     return torch.bfloat16 if device == "cuda" else torch.float32
 
 
+def timed(function: Callable[..., Any], inputs: list[torch.Tensor], options: Options, gradients: str | None) -> Call:
+    """`gradients` is "tracked", or "computed" by a backward pass."""
+    inputs = [x.detach().requires_grad_(gradients is not None) for x in inputs]
+    if gradients != "computed":
+        return lambda: function(*inputs, **options)
+    dout = torch.ones_like(inputs[0])
+    return lambda: torch.autograd.grad(function(*inputs, **options), inputs, dout)
+
+
 def pair(device: str, queries: int, *, padded: bool = False, gradients: str | None = None) -> list[Call]:
-    """attnkit's call and SDPA's, on 16 keys. `gradients` is "tracked", or "computed" by a backward pass."""
+    """attnkit's call and SDPA's, on 16 keys."""
     ours = [torch.randn(1, n, 2, 64, device=device, dtype=dtype_on(device)) for n in (queries, 16, 16)]
-    theirs = [x.transpose(1, 2).detach() for x in ours]
-    for x in ours + theirs:
-        x.requires_grad_(gradients is not None)
+    theirs = [x.transpose(1, 2) for x in ours]
     valid = torch.ones(1, 16, dtype=torch.bool, device=device)
-    our_options: dict[str, Any] = {"kv_valid": valid} if padded else {"causal": queries > 1}
-    their_options: dict[str, Any] = {"attn_mask": valid[None, None]} if padded else {"is_causal": queries > 1}
-
-    def timed(function: Callable[..., Any], inputs: list[torch.Tensor], options: dict[str, Any]) -> Call:
-        if gradients != "computed":
-            return lambda: function(*inputs, **options)
-        dout = torch.ones_like(inputs[0])
-        return lambda: torch.autograd.grad(function(*inputs, **options), inputs, dout)
-
+    our_options: Options = {"kv_valid": valid} if padded else {"causal": queries > 1}
+    their_options: Options = {"attn_mask": valid[None, None]} if padded else {"is_causal": queries > 1}
     return [
-        timed(attnkit.flash_attention, ours, our_options),
-        timed(scaled_dot_product_attention, theirs, their_options),
+        timed(attnkit.flash_attention, ours, our_options, gradients),
+        timed(scaled_dot_product_attention, theirs, their_options, gradients),
     ]
 
 
-def drop_in_pair(device: str) -> list[Call]:
-    """The drop-in and PyTorch's own function, in decode."""
-    q, k, v = (torch.randn(1, 2, n, 64, device=device, dtype=dtype_on(device)) for n in (1, 16, 16))
-    ours = attnkit.scaled_dot_product_attention
-    return [lambda: ours(q, k, v), lambda: scaled_dot_product_attention(q, k, v)]
+def drop_in_pair(device: str, queries: int, gradients: str | None = None) -> list[Call]:
+    """The drop-in and PyTorch's own function."""
+    inputs = [torch.randn(1, 2, n, 64, device=device, dtype=dtype_on(device)) for n in (queries, 16, 16)]
+    options = {"is_causal": True} if queries > 1 else {}
+    functions = (attnkit.scaled_dot_product_attention, scaled_dot_product_attention)
+    return [timed(function, inputs, options, gradients) for function in functions]
 
 
 def transformers_pair(device: str, layers: int | None, padded: bool = False) -> list[Call]:
@@ -82,7 +84,7 @@ def transformers_pair(device: str, layers: int | None, padded: bool = False) -> 
     valid = (torch.arange(16) >= torch.tensor([[0], [5]])).to(device) if padded else None
     request = {"batch_size": 2, "q_length": 1, "kv_length": 16, "q_offset": 15, "dtype": dtype, "device": q.device}
 
-    def timed(name: str) -> Call:
+    def under(name: str) -> Call:
         attention = AttentionInterface()[name]
         create_mask = functools.partial(AttentionMaskInterface()[name], attention_mask=valid, **request)
         ready_mask = create_mask()
@@ -97,7 +99,7 @@ def transformers_pair(device: str, layers: int | None, padded: bool = False) -> 
             return lambda: attention(module, q, k, v, ready_mask, dropout=0.0, scaling=0.125, use_cache=True)
         return forward_pass
 
-    return [timed(attnkit.transformers.NAME), timed("sdpa")]
+    return [under(attnkit.transformers.NAME), under("sdpa")]
 
 
 def main() -> None:
@@ -114,7 +116,8 @@ def main() -> None:
         "prefill": pair(args.device, 16),
         "prefill, requires_grad": pair(args.device, 16, gradients="tracked"),
         "prefill and backward": pair(args.device, 16, gradients="computed"),
-        "decode, drop-in": drop_in_pair(args.device),
+        "decode, drop-in": drop_in_pair(args.device, 1),
+        "drop-in and backward": drop_in_pair(args.device, 16, "computed"),
     }
     if args.transformers:
         cases["Transformers, a layer"] = transformers_pair(args.device, None)

@@ -101,6 +101,23 @@ def test_head_major_forms(device, as_sdpa, is_contiguous):
     assert (out if is_contiguous else token_major).is_contiguous()
 
 
+@pytest.mark.parametrize("is_dout_dense", [False, True])
+@pytest.mark.parametrize("is_contiguous", [False, True])
+@pytest.mark.parametrize("as_sdpa", [0, AS_SDPA])
+def test_head_major_gradients(device, as_sdpa, is_contiguous, is_dout_dense):
+    q, k, v = inputs(device, True)
+    options = {"causal": True, "kv_lengths": integers(9, BATCH).to(device)}
+    dout = torch.randn_like(q) if is_dout_dense else torch.randn_like(q[..., :1]).expand_as(q)
+    expected = torch.autograd.grad(general(q, k, v, options), (q, k, v), dout)
+    tensors = [x.transpose(1, 2).contiguous() if is_contiguous else x.transpose(1, 2) for x in (q, k, v)]
+    out = attend_plainly(*tensors, options, HEAD_MAJOR | as_sdpa)
+    gradients = torch.autograd.grad(out, tensors, dout.transpose(1, 2) if as_sdpa else dout)
+    torch.testing.assert_close([x.transpose(1, 2) for x in gradients], list(expected))
+    assert all(x.is_contiguous() == (is_contiguous and is_dout_dense) for x in gradients)
+    with torch.autograd.graph.save_on_cpu():
+        assert attend_plainly(*tensors, options, HEAD_MAJOR | as_sdpa) is None
+
+
 def test_lse_is_plain_unless_it_needs_a_gradient(device):
     q, k, v = inputs(device, True)
     assert attend_plainly(q, k, v, {"return_lse": True}) is None

@@ -8,7 +8,7 @@
 // ---- What _plain.py passes ----
 
 enum { PLAN_TARGET, PLAN_FORWARD, PLAN_BACKWARD, PLAN_ALLOCATOR, PLAN_READY, PLAN_READ, PLAN_REQUIRES_GRAD };
-enum { HEAD_MAJOR = 1, AS_SDPA = 2, WITHOUT_GQA = 4, GRAD_ENABLED = 8, WITH_LSE = 16 };
+enum { HEAD_MAJOR = 1, AS_SDPA = 2, WITHOUT_GQA = 4, GRAD_ENABLED = 8, MAY_RECORD = 16, WITH_LSE = 32 };
 
 enum { BATCH_AXIS, TOKEN_AXIS, HEAD_AXIS, CHANNEL_AXIS, PADDED_RANK };
 enum { MAX_NEW_TENSORS = 4 }; // dq, dk, dv and a workspace
@@ -25,12 +25,12 @@ typedef struct plain_call {
     PyObject *new_tensors[MAX_NEW_TENSORS]; // the results, and then any workspace
 } plain_call;
 
-static void begin_plain_call(plain_call *call, PyObject *plan, int entry, PyObject *stream) {
+static void begin_plain_call(plain_call *call, PyObject *plan, int entry, PyObject *stream, PyObject *form) {
     begin_call(&call->base, PyTuple_GetItem(plan, entry), PyTuple_GetItem(plan, PLAN_TARGET));
     call->args = (ak_attention_args *)call->base.bytes;
     call->args->stream = PyLong_AsVoidPtr(stream);
     call->plan = plan;
-    call->form = 0;
+    call->form = PyLong_AsLongLong(form);
     call->tables = NULL;
     call->constants = NULL;
     call->new_count = 0;
@@ -51,6 +51,8 @@ static void swap_tokens_and_heads(ak_tensor *tensor) {
     tensor->stride[TOKEN_AXIS] = before.stride[HEAD_AXIS];
     tensor->stride[HEAD_AXIS] = before.stride[TOKEN_AXIS];
 }
+
+static int64_t last_extent(const ak_tensor *tensor) { return tensor->shape[tensor->rank - 1]; }
 
 static bool has_one_type(const ak_attention_args *args) {
     return args->k.type == args->q.type && args->v.type == args->q.type;
@@ -90,7 +92,8 @@ static bool store_inputs(plain_call *call, PyObject *q, PyObject *k, PyObject *v
     if (call->form & WITHOUT_GQA && args->k.shape[HEAD_AXIS] != args->q.shape[HEAD_AXIS]) return false;
 
     if (!needs_gradient(call, q) && !needs_gradient(call, k) && !needs_gradient(call, v)) return true;
-    if (call->form & (HEAD_MAJOR | WITH_LSE) || PyErr_Occurred()) return false;
+    if (!(call->form & MAY_RECORD) || PyErr_Occurred()) return false;
+    if (last_extent(&args->q) > AK_MAX_BACKWARD_SIZE || last_extent(&args->v) > AK_MAX_BACKWARD_SIZE) return false;
     call->tables = PyDict_New();
     call->constants = PyDict_New();
     return call->tables && call->constants;
@@ -146,23 +149,29 @@ static bool add_dense_tensor(plain_call *call, ak_tensor *view, ak_tensor type_a
     return add_tensor(call, view);
 }
 
-// SDPA's out has the shape [B, H, S, Dv], and is contiguous if the query is. Otherwise its memory is [B, S, H, Dv].
-static bool add_out(plain_call *call) {
-    const ak_tensor *v = &call->args->v;
-    ak_tensor *out = &call->args->out;
-    ak_tensor token_major = call->args->q;
-    token_major.shape[CHANNEL_AXIS] = v->shape[v->rank - 1];
-    if (!(call->form & AS_SDPA)) return add_dense_tensor(call, out, token_major);
-
-    ak_tensor query = call->args->q;
-    swap_tokens_and_heads(&query);
-    *out = token_major;
-    set_dense_strides(out);
-    swap_tokens_and_heads(out);
-    if (is_contiguous(&query)) set_dense_strides(out);
-    bool is_added = add_tensor(call, out);
-    swap_tokens_and_heads(out);
+// Python sees it as [B, H, S, D]. As in SDPA, it is contiguous if `model` is, and otherwise its memory is [B, S, H, D].
+static bool add_head_major_tensor(plain_call *call, ak_tensor *view, ak_tensor type_and_shape, ak_tensor model) {
+    swap_tokens_and_heads(&model);
+    *view = type_and_shape;
+    set_dense_strides(view);
+    swap_tokens_and_heads(view);
+    if (is_contiguous(&model)) set_dense_strides(view);
+    bool is_added = add_tensor(call, view);
+    swap_tokens_and_heads(view);
     return is_added;
+}
+
+static bool add_out(plain_call *call) {
+    ak_attention_args *args = call->args;
+    ak_tensor out = args->q;
+    out.shape[CHANNEL_AXIS] = last_extent(&args->v);
+    if (call->form & AS_SDPA) return add_head_major_tensor(call, &args->out, out, args->q);
+    return add_dense_tensor(call, &args->out, out);
+}
+
+static bool add_gradient(plain_call *call, ak_tensor *gradient, ak_tensor input) {
+    if (call->form & HEAD_MAJOR) return add_head_major_tensor(call, gradient, input, input);
+    return add_dense_tensor(call, gradient, input);
 }
 
 static bool add_lse(plain_call *call) {
@@ -183,28 +192,27 @@ static bool add_workspace(call_state *base, uint64_t bytes) {
 
 // ---- The forward pass ----
 
-static PyObject *run_forward(plain_call *call) {
+static PyObject *run_forward(plain_call *call, PyObject *form) {
     bool is_recorded = call->tables;
     bool has_lse = is_recorded || call->form & WITH_LSE;
     if (!add_out(call) || (has_lse && !add_lse(call))) return NULL;
     if (run_call(&call->base, add_workspace) != AK_OK) return NULL;
     PyObject *out = call->new_tensors[0];
-    if (is_recorded) return PyTuple_Pack(4, out, call->new_tensors[1], call->tables, call->constants);
+    if (is_recorded) return PyTuple_Pack(5, out, call->new_tensors[1], call->tables, call->constants, form);
     if (has_lse) return PyTuple_Pack(2, out, call->new_tensors[1]);
     Py_IncRef(out);
     return out;
 }
 
 // attend(plan, stream, q, k, v, options, form) returns out, (out, lse) or None.
-// For autograd it returns (out, lse, tables, constants).
+// For autograd it returns (out, lse, tables, constants, form).
 static PyObject *attend(PyObject *self, PyObject *const *parameters, Py_ssize_t count) {
     enum { PLAN, STREAM, Q, K, V, OPTIONS, FORM };
     plain_call call;
-    begin_plain_call(&call, parameters[PLAN], PLAN_FORWARD, parameters[STREAM]);
-    call.form = PyLong_AsLongLong(parameters[FORM]);
+    begin_plain_call(&call, parameters[PLAN], PLAN_FORWARD, parameters[STREAM], parameters[FORM]);
     bool is_plain = store_inputs(&call, parameters[Q], parameters[K], parameters[V]) &&
                     store_each(&call, parameters[OPTIONS], store_option);
-    return end_plain_call(&call, is_plain ? run_forward(&call) : NULL);
+    return end_plain_call(&call, is_plain ? run_forward(&call, parameters[FORM]) : NULL);
 }
 
 EXPORT_FUNCTION(attend)
@@ -212,22 +220,31 @@ EXPORT_FUNCTION(attend)
 // ---- The backward pass ----
 
 static PyObject *run_backward(plain_call *call) {
-    const ak_attention_args *args = call->args;
+    ak_attention_args *args = call->args;
     ak_gradient_args *gradients = (ak_gradient_args *)args->gradients; // storing dout pointed it into the call's bytes
     // Packed keys need zeroed gradients, and a cache needs another type.
     if (args->k.rank != PADDED_RANK || !has_one_type(args)) return NULL;
-    if (!add_dense_tensor(call, &gradients->dq, args->q)) return NULL;
-    if (!add_dense_tensor(call, &gradients->dk, args->k)) return NULL;
-    if (!add_dense_tensor(call, &gradients->dv, args->v)) return NULL;
+    if (call->form & HEAD_MAJOR) {
+        swap_tokens_and_heads(&args->q);
+        swap_tokens_and_heads(&args->k);
+        swap_tokens_and_heads(&args->v);
+    }
+    if (call->form & AS_SDPA) {
+        swap_tokens_and_heads(&args->out);
+        swap_tokens_and_heads(&gradients->dout);
+    }
+    if (!add_gradient(call, &gradients->dq, args->q)) return NULL;
+    if (!add_gradient(call, &gradients->dk, args->k)) return NULL;
+    if (!add_gradient(call, &gradients->dv, args->v)) return NULL;
     if (run_call(&call->base, add_workspace) != AK_OK) return NULL;
     return PyTuple_Pack(3, call->new_tensors[0], call->new_tensors[1], call->new_tensors[2]);
 }
 
-// attend_backward(plan, stream, arguments) returns (dq, dk, dv) or None.
+// attend_backward(plan, stream, arguments, form) returns (dq, dk, dv) or None.
 static PyObject *attend_backward(PyObject *self, PyObject *const *parameters, Py_ssize_t count) {
-    enum { PLAN, STREAM, ARGUMENTS };
+    enum { PLAN, STREAM, ARGUMENTS, FORM };
     plain_call call;
-    begin_plain_call(&call, parameters[PLAN], PLAN_BACKWARD, parameters[STREAM]);
+    begin_plain_call(&call, parameters[PLAN], PLAN_BACKWARD, parameters[STREAM], parameters[FORM]);
     bool is_plain = store_each(&call, parameters[ARGUMENTS], store_argument);
     return end_plain_call(&call, is_plain ? run_backward(&call) : NULL);
 }

@@ -26,7 +26,8 @@ HEAD_MAJOR = 1  # q, k and v are [B, H, S, D]; packed keys stay [T, H, D]
 AS_SDPA = 2  # they have one type, and out is head-major too
 WITHOUT_GQA = 4
 _GRAD_ENABLED = 8
-_WITH_LSE = 16
+_MAY_RECORD = 16  # otherwise a call that needs gradients is not plain
+_WITH_LSE = 32
 
 # The options that do more than set a field: they choose the context, shape the results or the backward pass,
 # or need completing. What else `_complete` amends, a batch of 1 or a mask of rank 2, the library refuses.
@@ -46,6 +47,7 @@ _thread_count = torch.get_num_threads
 _is_grad_enabled = torch.is_grad_enabled
 _is_compiling = torch.compiler.is_dynamo_compiling
 _is_autocast_enabled = _state._is_any_autocast_enabled
+_has_saving_hooks = getattr(_state._autograd, "_top_saved_tensors_default_hooks", bool)  # an older PyTorch cannot tell
 
 
 class Allocator(NamedTuple):
@@ -120,10 +122,10 @@ class Attention(AttnkitFunction):
 
     @staticmethod
     def forward(context: Any, call: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, lse, tables, constants = call
+        out, lse, tables, constants, form = call
         # `Attnkit` saves the same tensors in this order, so a checkpoint may be recomputed by either path.
         context.to_save = (out, lse, q, k, v)
-        context.constants = constants
+        context.call = (constants, form)
         if tables:
             context.to_save += tuple(tables.values())
             context.table_names = tuple(tables)
@@ -131,16 +133,22 @@ class Attention(AttnkitFunction):
 
     @staticmethod
     def backward(context: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        constants, form = context.call
         out, lse, q, k, v, *tables = context.saved_tensors
-        arguments = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse, **context.constants}
+        arguments = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse, **constants}
         if tables:
             arguments.update(zip(context.table_names, tables, strict=True))
         where = None if _is_grad_enabled() else _plan_and_stream(q)  # a second derivative must raise
-        gradients = where and where[0].attend_backward(*where, arguments)
-        if gradients:
-            return None, *gradients
-        results = dispatch(BACKWARD, q, arguments)
-        return None, results["dq"], results["dk"], results["dv"]
+        gradients = where and where[0].attend_backward(*where, arguments, form & (HEAD_MAJOR | AS_SDPA))
+        return None, *(gradients or _general_backward(arguments, form))
+
+
+def _general_backward(arguments: Arguments, form: int) -> list[Tensor]:
+    head_major = [*(("q", "k", "v") if form & HEAD_MAJOR else ()), *(("out", "dout") if form & AS_SDPA else ())]
+    for name in head_major:
+        arguments[name] = arguments[name].transpose(1, 2)
+    results = dispatch(BACKWARD, arguments["q"], arguments)
+    return [results[name].transpose(1, 2) if head_major else results[name] for name in ("dq", "dk", "dv")]
 
 
 _record = Attention.apply
@@ -153,10 +161,11 @@ def attend_plainly(q: Any, k: Any, v: Any, options: Arguments, form: int = 0) ->
         return None
     plan, stream = where
     if _is_grad_enabled():
-        form |= _GRAD_ENABLED
+        # Under a checkpoint's hooks, tensors must be saved as the general path would save them: not head-major.
+        form |= _GRAD_ENABLED if form and _has_saving_hooks(True) else _GRAD_ENABLED | _MAY_RECORD
     if "return_lse" in options and type(options["return_lse"]) is bool:
         options = dict(options)
         if options.pop("return_lse"):
-            return plan.attend(plan, stream, q, k, v, options, form | _WITH_LSE)
+            return plan.attend(plan, stream, q, k, v, options, form & ~_MAY_RECORD | _WITH_LSE)
     result = plan.attend(plan, stream, q, k, v, options, form)
     return _record(result, q, k, v) if type(result) is tuple else result
