@@ -143,6 +143,7 @@ def test_a_workspace_from_pytorch():
         return plan.allocator.empty_strided(shape, strides, dtype)
 
     as_on_a_gpu = plan._replace(
+        target=plan.target._replace(device=0),
         forward=_attention.FORWARD.entry_with_workspace,
         backward=_attention.BACKWARD.entry_with_workspace,
         allocator=plan.allocator._replace(empty_strided=empty_strided),

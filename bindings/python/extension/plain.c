@@ -22,7 +22,7 @@ typedef struct plain_call {
     PyObject *tables;
     PyObject *constants;
     int new_count;
-    PyObject *new_tensors[MAX_NEW_TENSORS]; // the results, and then any workspace
+    PyObject *new_tensors[MAX_NEW_TENSORS]; // the results, and then any workspace; lse may be a bytearray
 } plain_call;
 
 static void begin_plain_call(plain_call *call, PyObject *plan, int entry, PyObject *stream, PyObject *form) {
@@ -68,7 +68,7 @@ static bool needs_gradient(const plain_call *call, PyObject *tensor) {
     return is_required;
 }
 
-static bool store_input(plain_call *call, ak_tensor *field, PyObject *value) {
+static bool store_tensor(plain_call *call, ak_tensor *field, PyObject *value) {
     field_place place = {
         .storage = STORE_TENSOR,
         .has_offset = NO_OFFSET,
@@ -76,7 +76,11 @@ static bool store_input(plain_call *call, ak_tensor *field, PyObject *value) {
         .types = ~0,
         .has_dense_rows = true,
     };
-    if (!store_value(&call->base.target, (char *)field, &place, value)) return false;
+    return store_value(&call->base.target, (char *)field, &place, value);
+}
+
+static bool store_input(plain_call *call, ak_tensor *field, PyObject *value) {
+    if (!store_tensor(call, field, value)) return false;
     if (call->form & HEAD_MAJOR && field->rank == PADDED_RANK) swap_tokens_and_heads(field);
     return true;
 }
@@ -174,10 +178,27 @@ static bool add_gradient(plain_call *call, ak_tensor *gradient, ak_tensor input)
     return add_dense_tensor(call, gradient, input);
 }
 
+// Sets all of lse but its address, and returns its bytes.
+static int64_t describe_lse(ak_attention_args *args) {
+    const int64_t *shape = args->q.shape;
+    ak_tensor *lse = &args->lse;
+    *lse = (ak_tensor){.type = AK_F32, .rank = 3, .shape = {shape[BATCH_AXIS], shape[TOKEN_AXIS], shape[HEAD_AXIS]}};
+    set_dense_strides(lse);
+    return lse->shape[BATCH_AXIS] * lse->stride[BATCH_AXIS];
+}
+
+// On the CPU, an lse that only the backward pass reads is a bytearray. A tensor would add a tenth to a tiny call.
+static bool saves_bytes(const plain_call *call) { return call->base.target.device < 0; }
+
+// It follows out, which is at least half as large, so its size does not overflow.
 static bool add_lse(plain_call *call) {
-    const int64_t *shape = call->args->q.shape;
-    ak_tensor lse = {.type = AK_F32, .rank = 3, .shape = {shape[BATCH_AXIS], shape[TOKEN_AXIS], shape[HEAD_AXIS]}};
-    return add_dense_tensor(call, &call->args->lse, lse);
+    int64_t size = describe_lse(call->args);
+    if (!call->tables || !saves_bytes(call)) return add_tensor(call, &call->args->lse);
+    PyObject *bytes = PyByteArray_FromStringAndSize(NULL, size);
+    if (!bytes) return false;
+    call->new_tensors[call->new_count++] = bytes;
+    call->args->lse.data = PyByteArray_AsString(bytes);
+    return true;
 }
 
 // PyTorch's allocator knows about its streams and graphs.
@@ -219,7 +240,14 @@ EXPORT_FUNCTION(attend)
 
 // ---- The backward pass ----
 
-static PyObject *run_backward(plain_call *call) {
+static bool store_lse(plain_call *call, PyObject *lse) {
+    if (!saves_bytes(call)) return store_tensor(call, &call->args->lse, lse);
+    if (describe_lse(call->args) != PyByteArray_Size(lse)) return false;
+    call->args->lse.data = PyByteArray_AsString(lse);
+    return true;
+}
+
+static PyObject *run_backward(plain_call *call, PyObject *lse) {
     ak_attention_args *args = call->args;
     ak_gradient_args *gradients = (ak_gradient_args *)args->gradients; // storing dout pointed it into the call's bytes
     // Packed keys need zeroed gradients, and a cache needs another type.
@@ -236,17 +264,18 @@ static PyObject *run_backward(plain_call *call) {
     if (!add_gradient(call, &gradients->dq, args->q)) return NULL;
     if (!add_gradient(call, &gradients->dk, args->k)) return NULL;
     if (!add_gradient(call, &gradients->dv, args->v)) return NULL;
+    if (!store_lse(call, lse)) return NULL;
     if (run_call(&call->base, add_workspace) != AK_OK) return NULL;
     return PyTuple_Pack(3, call->new_tensors[0], call->new_tensors[1], call->new_tensors[2]);
 }
 
-// attend_backward(plan, stream, arguments, form) returns (dq, dk, dv) or None.
+// attend_backward(plan, stream, arguments, lse, form) returns (dq, dk, dv) or None.
 static PyObject *attend_backward(PyObject *self, PyObject *const *parameters, Py_ssize_t count) {
-    enum { PLAN, STREAM, ARGUMENTS, FORM };
+    enum { PLAN, STREAM, ARGUMENTS, LSE, FORM };
     plain_call call;
     begin_plain_call(&call, parameters[PLAN], PLAN_BACKWARD, parameters[STREAM], parameters[FORM]);
     bool is_plain = store_each(&call, parameters[ARGUMENTS], store_argument);
-    return end_plain_call(&call, is_plain ? run_backward(&call) : NULL);
+    return end_plain_call(&call, is_plain ? run_backward(&call, parameters[LSE]) : NULL);
 }
 
 EXPORT_FUNCTION(attend_backward)

@@ -26,6 +26,9 @@ void Py_DecRef(PyObject *object);
 void Py_IncRef(PyObject *object);
 int(Py_IsFalse)(PyObject *object); // Python.h has macros of these two names too
 int(Py_IsNone)(PyObject *object);
+char *PyByteArray_AsString(PyObject *bytes);
+PyObject *PyByteArray_FromStringAndSize(const char *content, Py_ssize_t size);
+Py_ssize_t PyByteArray_Size(PyObject *bytes);
 char *PyBytes_AsString(PyObject *bytes);
 Py_ssize_t PyBytes_Size(PyObject *bytes);
 PyObject *PyCMethod_New(PyMethodDef *method, PyObject *self, PyObject *module, PyTypeObject *owner);

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -123,9 +124,8 @@ class Attention(AttnkitFunction):
     @staticmethod
     def forward(context: Any, call: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, lse, tables, constants, form = call
-        # `Attnkit` saves the same tensors in this order, so a checkpoint may be recomputed by either path.
-        context.to_save = (out, lse, q, k, v)
-        context.call = (constants, form)
+        context.call = (constants, form, lse if type(lse) is bytearray else None)
+        context.to_save = (out, q, k, v, None if type(lse) is bytearray else lse)
         if tables:
             context.to_save += tuple(tables.values())
             context.table_names = tuple(tables)
@@ -133,20 +133,26 @@ class Attention(AttnkitFunction):
 
     @staticmethod
     def backward(context: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        constants, form = context.call
-        out, lse, q, k, v, *tables = context.saved_tensors
-        arguments = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse, **constants}
+        constants, form, lse_bytes = context.call
+        out, q, k, v, lse_tensor, *tables = context.saved_tensors
+        lse = lse_tensor if lse_bytes is None else lse_bytes
+        arguments = {"q": q, "k": k, "v": v, "dout": dout, "out": out, **constants}
         if tables:
             arguments.update(zip(context.table_names, tables, strict=True))
         where = None if _is_grad_enabled() else _plan_and_stream(q)  # a second derivative must raise
-        gradients = where and where[0].attend_backward(*where, arguments, form & (HEAD_MAJOR | AS_SDPA))
-        return None, *(gradients or _general_backward(arguments, form))
+        gradients = where and where[0].attend_backward(*where, arguments, lse, form & (HEAD_MAJOR | AS_SDPA))
+        return None, *(gradients or _general_backward(arguments, lse, form))
 
 
-def _general_backward(arguments: Arguments, form: int) -> list[Tensor]:
+def _lse_tensor(lse: Tensor | bytearray, q: Tensor) -> Tensor:
+    return lse if isinstance(lse, Tensor) else torch.from_numpy(np.frombuffer(lse, np.float32)).view(q.shape[:3])
+
+
+def _general_backward(arguments: Arguments, lse: Tensor | bytearray, form: int) -> list[Tensor]:
     head_major = [*(("q", "k", "v") if form & HEAD_MAJOR else ()), *(("out", "dout") if form & AS_SDPA else ())]
     for name in head_major:
         arguments[name] = arguments[name].transpose(1, 2)
+    arguments["lse"] = _lse_tensor(lse, arguments["q"])
     results = dispatch(BACKWARD, arguments["q"], arguments)
     return [results[name].transpose(1, 2) if head_major else results[name] for name in ("dq", "dk", "dv")]
 
@@ -161,8 +167,8 @@ def attend_plainly(q: Any, k: Any, v: Any, options: Arguments, form: int = 0) ->
         return None
     plan, stream = where
     if _is_grad_enabled():
-        # Under a checkpoint's hooks, tensors must be saved as the general path would save them: not head-major.
-        form |= _GRAD_ENABLED if form and _has_saving_hooks(True) else _GRAD_ENABLED | _MAY_RECORD
+        # A checkpoint, which works by such hooks, may be recomputed by the general path. That saves other tensors.
+        form |= _GRAD_ENABLED if _has_saving_hooks(True) else _GRAD_ENABLED | _MAY_RECORD
     if "return_lse" in options and type(options["return_lse"]) is bool:
         options = dict(options)
         if options.pop("return_lse"):
