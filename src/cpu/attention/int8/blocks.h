@@ -12,20 +12,26 @@ typedef struct block_headers {
     uint32_t fifth_bits[MAX_CHANNEL_BLOCKS][DECODE_BLOCK_KEYS];
 } block_headers;
 
+enum { HEADER_KEYS = 8 }; // that are read together
+
+// Stores of single f16s would hold up the vector loads that follow, so they are joined in a register.
+AK_INLINE void gather_f16(uint16_t *to, const char *const *rows, int64_t offset) {
+    uint16_t joined __attribute__((vector_size(HEADER_KEYS * sizeof(uint16_t))));
+    unrolled_for (int j = 0; j < HEADER_KEYS; j++) joined[j] = *(const uint16_t *)(rows[j] + offset);
+    memcpy(to, &joined, sizeof joined);
+}
+
 AK_INLINE void read_headers(int32_t type, block_headers *restrict to, const decode_kv *kv) {
-    enum { KEYS = 8 }; // whose rows stay in registers
-    for (size_t first = 0; first < DECODE_BLOCK_KEYS; first += KEYS) {
-        const char *rows[KEYS];
-        unrolled_for (size_t j = 0; j < KEYS; j++) rows[j] = kv->rows[first + j];
+    for (int key = 0; key < DECODE_BLOCK_KEYS; key += HEADER_KEYS) {
+        const char *rows[HEADER_KEYS];
+        unrolled_for (int j = 0; j < HEADER_KEYS; j++) rows[j] = kv->rows[key + j];
         for (int n = 0; n < kv->size / CHANNEL_BLOCK; n++) {
-            unrolled_for (size_t j = 0; j < KEYS; j++) {
-                const char *block = rows[j] + (kv->head_offset + channel_block_offset(type, n));
-                size_t key = first + j;
-                memcpy(&to->scales[n][key], block, sizeof(uint16_t));
-                if (ak_has_minimum(type)) memcpy(&to->minimums[n][key], block + AK_QUANT_SCALE_BYTES, sizeof(uint16_t));
-                if (ak_has_fifth_bits(type))
-                    memcpy(&to->fifth_bits[n][key], block + ak_fifth_bits_offset(type), sizeof(uint32_t));
-            }
+            int64_t offset = kv->head_offset + channel_block_offset(type, n);
+            gather_f16(&to->scales[n][key], rows, offset);
+            if (ak_has_minimum(type)) gather_f16(&to->minimums[n][key], rows, offset + AK_QUANT_SCALE_BYTES);
+            if (!ak_has_fifth_bits(type)) continue;
+            unrolled_for (int j = 0; j < HEADER_KEYS; j++)
+                memcpy(&to->fifth_bits[n][key + j], rows[j] + offset + ak_fifth_bits_offset(type), sizeof(uint32_t));
         }
     }
 }

@@ -14,7 +14,6 @@ enum {
     KEY_VECTORS = DECODE_BLOCK_KEYS / VEC_LANES,
     HALF_BLOCK = CHANNEL_BLOCK / 2,
     KEYS_PER_PREFETCH = 32,
-    KEYS_PER_ROUND = 8,
 };
 
 _Static_assert((int64_t)INT16_MAX * -INT8_MIN * DECODE_BLOCK_KEYS <= INT32_MAX, "a block's sums must not overflow");
@@ -86,9 +85,10 @@ AK_INLINE void accumulate_channels(int32_t type, const decode_rows *tile, const 
     const char *const *rows = v->rows;
     int64_t offset = v->head_offset + channel_block_offset(type, n);
     size_t keys = (size_t)v->keys;
-    for (size_t first = 0; first < keys; first += KEYS_PER_ROUND) {
-        if (first % KEYS_PER_PREFETCH == 0) prefetch_step(v->prefetch);
-        unrolled_for (size_t j = first; j < first + KEYS_PER_ROUND; j += 2) {
+    for (size_t j = 0; j < keys;) {
+        prefetch_step(v->prefetch);
+        size_t end = j + KEYS_PER_PREFETCH < keys ? j + KEYS_PER_PREFETCH : keys;
+        do {
             vec_shorts steps[2];
             load_steps_of_pair(type, steps, rows + j, offset, channel, &headers->fifth_bits[n][j]);
             unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
@@ -96,7 +96,8 @@ AK_INLINE void accumulate_channels(int32_t type, const decode_rows *tile, const 
                 acc[r][0] = vec_dot_i16(steps[0], pair, acc[r][0]);
                 acc[r][1] = vec_dot_i16(steps[1], pair, acc[r][1]);
             }
-        }
+            j += 2;
+        } while (j < end);
     }
     unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
         unrolled_for (int half = 0; half < 2; half++) {

@@ -4,12 +4,14 @@
 
 #include "cpu/attention/kernels/decode_keys.h"
 
-// How many heads share a turn. Short rows that lie side by side make one span together.
+// How many heads share a turn. Short rows that lie side by side make one span together, of about SPAN_BYTES.
 static int heads_per_turn(const ak_attention_task *task) {
     enum { SPAN_BYTES = 512 };
     const ak_attention *p = task->problem;
-    if (p->k.head_stride <= 0 || p->v.head_stride <= 0) return 1;
-    return ak_max((int32_t)(SPAN_BYTES / ak_max64(p->k.head_stride, p->v.head_stride)), 1);
+    int64_t stride = ak_max64(p->k.head_stride, p->v.head_stride);
+    if (p->k.head_stride <= 0 || p->v.head_stride <= 0 || stride >= SPAN_BYTES) return 1;
+    int64_t turns = (task->kv_heads * stride + SPAN_BYTES / 2) / SPAN_BYTES;
+    return (int)ak_ceil_div(task->kv_heads, ak_max64(turns, 1));
 }
 
 // `rows` are the block's rows of `tensor`.
