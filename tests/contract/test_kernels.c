@@ -82,7 +82,7 @@ static bool try_head_sizes(scenario s) {
 
 static bool try_options_and_queries(scenario s) {
     const unsigned options[] = {CAUSAL | LSE | ALIBI | SINKS | MASK, CAUSAL | LSE};
-    const int q_lengths[] = {20, 1}; // more than decode takes, and then fewer
+    const int q_lengths[] = {25, 1}; // more than decode takes, and then fewer
     for (size_t option = 0; option < COUNT(options); option++) {
         for (size_t n = 0; n < COUNT(q_lengths); n++) {
             s.features = options[option];

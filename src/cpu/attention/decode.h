@@ -10,6 +10,8 @@ enum {
     DECODE_TILE_ROWS = 4,           // the query rows that one load of K or V serves
     CHANNEL_BLOCK = AK_QUANT_BLOCK, // rows are read so many values at a time, whatever their type
     MAX_CHANNEL_BLOCKS = AK_MAX_HEAD_SIZE / CHANNEL_BLOCK,
+    L1_PREFETCH_KEYS = 4, // how far ahead a row moves on from L2 to L1
+    DECODE_PADDED_KEYS = DECODE_BLOCK_KEYS + L1_PREFETCH_KEYS,
     DECODE_MAX_HEADS = 8, // of a task
     DECODE_MAX_ROWS = 64, // of each of them
 };
@@ -21,7 +23,7 @@ typedef vec decode_q_tile[DECODE_TILE_ROWS][CHANNEL_BLOCK / VEC_LANES];
 
 // One head's rows of K or V in a block of keys. Row j is at rows[j] + head_offset; those past `keys` repeat the last.
 typedef struct decode_kv {
-    const char *const *rows;
+    const char *const *rows; // DECODE_PADDED_KEYS
     int64_t head_offset;
     int keys;
     int size; // a multiple of CHANNEL_BLOCK

@@ -11,9 +11,8 @@ enum {
     // A split has whole KV blocks.
     DECODE_SPLIT_STEP = 64,
     PREFILL_SPLIT_STEP = 128,
-    MIN_TASK_PRODUCTS = 1 << 21, // multiply-adds; some 100 microseconds
-    FREE_ROWS = 4,               // so many take no longer than reading K and V does
-    MAX_ROWS_OF_HEADS = 128,     // in a task of several heads, whose Q and O should stay in L2
+    MIN_TASK_VALUES = 1 << 20, // of K and V; some 200 microseconds
+    MAX_ROWS_OF_HEADS = 128, // in a task of several heads, whose Q and O should stay in L2
     SMALL_BATCH = 8,
 };
 
@@ -46,9 +45,8 @@ static int64_t row_blocks(const ak_attention *p, const ak_sequence *sequence, co
 // rows, so little work makes only one for each thread.
 static int32_t wanted_tasks(const forward_call *forward, int64_t batch_keys) {
     const ak_attention *p = forward->problem;
-    int64_t rows = ak_max64((int64_t)ak_min(p->queries.max_length, AK_MAX_SPLIT_QUERIES) * p->group, FREE_ROWS);
-    double products = (double)batch_keys * p->kv_heads * (double)rows * (p->head_size + p->value_size);
-    double tasks_per_thread = fmin(products / MIN_TASK_PRODUCTS / forward->plan.threads, AK_TASKS_PER_THREAD);
+    double values = (double)batch_keys * p->kv_heads * (p->head_size + p->value_size);
+    double tasks_per_thread = fmin(values / MIN_TASK_VALUES / forward->plan.threads, AK_TASKS_PER_THREAD);
     return ak_min(ak_max((int32_t)tasks_per_thread, 1) * forward->plan.threads, ak_target_tasks(&forward->plan));
 }
 
@@ -58,8 +56,8 @@ static int32_t most_task_heads(const ak_attention *p, const ak_sequence *sequenc
     bool is_token_major = p->k.head_stride < p->k.token_stride || p->v.head_stride < p->v.token_stride;
     bool has_tables = ak_has_bias_or_mask(p) || ak_has_key_tables(p) || ak_is_sparse(p) || p->page_table.data;
     if (!(is_token_major || has_tables) || ak_masks_differ_by_head(p)) return 1;
-    int64_t cached_heads = MAX_ROWS_OF_HEADS / ak_max64((int64_t)sequence->q.length * p->group, 1);
-    return ak_min((int32_t)cached_heads, ak_min(p->kv_heads, kernel->max_task_heads));
+    int64_t heads = MAX_ROWS_OF_HEADS / ak_max64((int64_t)sequence->q.length * p->group, 1);
+    return ak_min((int32_t)heads, ak_min(p->kv_heads, kernel->max_task_heads));
 }
 
 // Only the splits affect a sequence's bits, so with batch_invariant they follow from its own lengths.

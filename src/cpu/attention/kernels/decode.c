@@ -163,7 +163,7 @@ typedef struct decode_state {
     key_gatherer gatherer;
     span_prefetcher prefetch;
     float *staging;
-    const char *staged_rows[DECODE_BLOCK_KEYS];
+    const char *staged_rows[DECODE_PADDED_KEYS];
 } decode_state;
 
 // The rows of K or V for head h of the task. Those of an odd size are copied as floats, and padded with zeros.
@@ -182,8 +182,9 @@ static decode_kv kv_of_head(decode_state *state, const ak_rows *tensor, int size
         float *padded = state->staging + j * kv.size;
         memset(padded + kv.size - CHANNEL_BLOCK, 0, CHANNEL_BLOCK * sizeof *padded);
         read_row(tensor->type, padded, rows[j] + kv.head_offset, size);
-        state->staged_rows[j] = (const char *)padded;
     }
+    for (int j = 0; j < DECODE_PADDED_KEYS; j++)
+        state->staged_rows[j] = (const char *)(state->staging + ak_min(j, DECODE_BLOCK_KEYS - 1) * kv.size);
     kv.rows = state->staged_rows;
     kv.head_offset = 0;
     kv.type = AK_F32;
@@ -260,7 +261,7 @@ static void run(const ak_attention_task *task, char *scratch) {
 }
 
 static const ak_forward_config config = {
-    .tile_rows = NR / 2, // for more rows, prefill is faster, since it converts K and V once for them all
+    .tile_rows = NR * 3 / 4, // for more rows, prefill is faster, since it converts K and V once for them all
     .max_task_heads = DECODE_MAX_HEADS,
     .max_task_values = 0,
     .rows = &AK_FOR_ISA(ak_rows),

@@ -25,6 +25,14 @@ AK_INLINE void load_pair(int32_t type, const char *row, int index, vec pair[2]) 
 
 AK_INLINE float pair_factor(int32_t type) { return type == AK_FP8_E4M3 ? FP8_RESCALE : 1; }
 
+// Goes with reading so many channels at `offset` in rows[0], and brings the same of a later row to L1. With narrower
+// vectors or smaller types, the arithmetic hides L2's latency by itself.
+AK_INLINE void prefetch_channels(int32_t type, const char *const *rows, int64_t offset, int channels) {
+    if (sizeof(vec) < CACHE_LINE_BYTES || !ak_is_float(type)) return;
+    unrolled_for (int at = 0; at < ak_row_bytes(type, channels); at += CACHE_LINE_BYTES)
+        __builtin_prefetch(rows[L1_PREFETCH_KEYS] + offset + at, PREFETCH_FOR_READ, PREFETCH_TO_L1);
+}
+
 // Calls function(type, tile's rows, ...) with both as constants. Other types than the common two spend their time on
 // loads or conversions, so they always take whole tiles, which saves code.
 #define WITH_CONSTANT_ROWS(function, type, rows_left, ...)                                                             \
@@ -44,11 +52,13 @@ static void scale_q(vec *to, const float *block, float scale, int32_t k_type) {
 // [row][tile of keys], where each key still has VEC_LANES / TILE_KEYS lanes to add up.
 typedef vec partial_scores[DECODE_TILE_ROWS][DECODE_BLOCK_KEYS / TILE_KEYS];
 
-// acc += one block of channels of Q K^T
-AK_INLINE void multiply_block(int32_t type, int rows, vec acc[][TILE_KEYS], decode_q_tile q, const char **k_blocks) {
+// acc += the block of channels at `offset` of Q K^T
+AK_INLINE void multiply_block(int32_t type, int rows, vec acc[][TILE_KEYS], decode_q_tile q, const char *const *k_rows,
+                              int64_t offset) {
+    unrolled_for (int j = 0; j < TILE_KEYS; j++) prefetch_channels(type, k_rows + j, offset, CHANNEL_BLOCK);
     unrolled_for (int n = 0; n < CHANNEL_BLOCK / VEC_LANES; n += 2) {
         vec values[TILE_KEYS][2];
-        unrolled_for (int j = 0; j < TILE_KEYS; j++) load_pair(type, k_blocks[j], n * VEC_LANES, values[j]);
+        unrolled_for (int j = 0; j < TILE_KEYS; j++) load_pair(type, k_rows[j] + offset, n * VEC_LANES, values[j]);
         unrolled_for (int half = 0; half < 2; half++) {
             unrolled_for (int r = 0; r < rows; r++) {
                 unrolled_for (int j = 0; j < TILE_KEYS; j++)
@@ -64,15 +74,14 @@ AK_INLINE void multiply_keys(int32_t type, int rows, partial_scores partials, de
     for (size_t tile = 0; tile < key_tiles; tile++) {
         prefetch_step(k->prefetch);
         vec acc[DECODE_TILE_ROWS][TILE_KEYS];
-        const char *k_blocks[TILE_KEYS];
-        unrolled_for (size_t j = 0; j < TILE_KEYS; j++) {
-            k_blocks[j] = k->rows[tile * TILE_KEYS + j] + k->head_offset;
-            unrolled_for (int r = 0; r < rows; r++) acc[r][j] = vec_splat(0);
+        unrolled_for (int r = 0; r < rows; r++) {
+            unrolled_for (int j = 0; j < TILE_KEYS; j++) acc[r][j] = vec_splat(0);
         }
+        int64_t offset = k->head_offset;
         decode_q_tile *q_block = q;
         do {
-            multiply_block(type, rows, acc, *q_block, k_blocks);
-            unrolled_for (int j = 0; j < TILE_KEYS; j++) k_blocks[j] += channel_block_offset(type, 1);
+            multiply_block(type, rows, acc, *q_block, k->rows + tile * TILE_KEYS, offset);
+            offset += channel_block_offset(type, 1);
         } while (++q_block < q_end);
         unrolled_for (int r = 0; r < rows; r++) partials[r][tile] = vec_add_neighbours(acc[r], TILE_KEYS);
     }
@@ -125,6 +134,7 @@ AK_INLINE void accumulate_channels(int32_t type, int rows, const decode_rows *ti
         prefetch_step(v->prefetch);
         size_t end = j + KEYS_PER_PREFETCH < keys ? j + KEYS_PER_PREFETCH : keys;
         do {
+            prefetch_channels(type, v_rows + j, offset, vectors * VEC_LANES);
             vec values[NR_VECTORS];
             unrolled_for (int n = 0; n < vectors; n += 2)
                 load_pair(type, v_rows[j] + offset, first_in_block + n * VEC_LANES, values + n);

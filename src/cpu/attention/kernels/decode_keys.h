@@ -12,8 +12,8 @@ _Static_assert((int)AK_MASK_TILE == DECODE_BLOCK_KEYS, "a tile's bias is as long
 typedef struct key_block {
     int count;
     // The rows of the task's first head. Those past `count` repeat the last.
-    const char *k_rows[DECODE_BLOCK_KEYS];
-    const char *v_rows[DECODE_BLOCK_KEYS];
+    const char *k_rows[DECODE_PADDED_KEYS];
+    const char *v_rows[DECODE_PADDED_KEYS];
     int32_t positions[DECODE_BLOCK_KEYS]; // only under ALiBi
     decode_score_row *bias;               // [mask row][key], with -inf past `count`
     // A run's rows lie a token's stride apart.
@@ -174,12 +174,13 @@ static void take_keys(key_gatherer *gatherer, key_block *block) {
 }
 
 static void pad_block(key_block *restrict block, int mask_rows) {
-    for (int j = block->count; j < DECODE_BLOCK_KEYS; j++) {
-        block->k_rows[j] = block->k_rows[block->count - 1];
-        block->v_rows[j] = block->v_rows[block->count - 1];
-        block->positions[j] = 0;
-    }
     int count = block->count;
+    for (int j = count; j < DECODE_PADDED_KEYS; j++) {
+        block->k_rows[j] = block->k_rows[count - 1];
+        block->v_rows[j] = block->v_rows[count - 1];
+    }
+    if (count == DECODE_BLOCK_KEYS) return;
+    for (int j = count; j < DECODE_BLOCK_KEYS; j++) block->positions[j] = 0;
     for (int m = 0; m < mask_rows; m++) {
         float *bias = block->bias[m];
         for (int j = 0; j < DECODE_BLOCK_KEYS; j++) bias[j] = j < count ? bias[j] : -INFINITY;
@@ -190,16 +191,13 @@ static void pad_block(key_block *restrict block, int mask_rows) {
 static void gather_block(key_gatherer *gatherer, key_block *block) {
     block->count = 0;
     block->run_count = 0;
-    while (block->count < DECODE_BLOCK_KEYS) {
-        if (gatherer->visible) {
+    while (block->count < DECODE_BLOCK_KEYS && (gatherer->visible || !is_empty_range(gatherer->keys))) {
+        if (gatherer->visible)
             take_keys(gatherer, block);
-        } else if (!is_empty_range(gatherer->keys)) {
+        else
             read_next_tile(gatherer);
-        } else {
-            if (block->count > 0) pad_block(block, gatherer->mask_rows);
-            return;
-        }
     }
+    if (block->count > 0) pad_block(block, gatherer->mask_rows);
 }
 
 // `bias` has room for a row of scores for each of the task's rows.
