@@ -12,7 +12,7 @@ enum {
     DECODE_SPLIT_STEP = 64,
     PREFILL_SPLIT_STEP = 128,
     MIN_TASK_VALUES = 1 << 20, // of K and V; some 200 microseconds
-    MAX_ROWS_OF_HEADS = 128, // in a task of several heads, whose Q and O should stay in L2
+    MAX_ROWS_OF_HEADS = 128,   // in a task of several heads, whose Q and O should stay in L2
     SMALL_BATCH = 8,
 };
 

@@ -1,4 +1,4 @@
-// Software prefetch of spans of memory in the order of their addresses, a few cache lines at each step of a loop.
+// Software prefetch of spans of memory, one after another, a few cache lines at each step of a loop.
 #pragma once
 
 #include "cpu/gemm/prefetch.h"

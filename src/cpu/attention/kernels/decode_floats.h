@@ -13,6 +13,14 @@ enum {
 
 _Static_assert(CHANNEL_BLOCK % NR == 0 || NR == 2 * CHANNEL_BLOCK, "accumulate_pv_as must reach every channel");
 
+// Marks the loops that get a copy for each type and number of rows. Without optimisation every copy would keep the code
+// of every type, and take minutes to compile.
+#ifdef __OPTIMIZE__
+#define SPECIALISED AK_INLINE
+#else
+#define SPECIALISED static
+#endif
+
 // Two vectors of values from `index` on, divided by pair_factor.
 AK_INLINE void load_pair(int32_t type, const char *row, int index, vec pair[2]) {
     if (type == AK_FP8_E4M3) {
@@ -68,7 +76,7 @@ AK_INLINE void multiply_block(int32_t type, int rows, vec acc[][TILE_KEYS], deco
     }
 }
 
-AK_INLINE void multiply_keys(int32_t type, int rows, partial_scores partials, decode_q_tile *q, const decode_kv *k) {
+SPECIALISED void multiply_keys(int32_t type, int rows, partial_scores partials, decode_q_tile *q, const decode_kv *k) {
     decode_q_tile *q_end = q + k->size / CHANNEL_BLOCK;
     size_t key_tiles = (size_t)round_up_to_lanes(k->keys) / TILE_KEYS;
     for (size_t tile = 0; tile < key_tiles; tile++) {
@@ -118,8 +126,8 @@ static __attribute__((noinline)) void compute_scores(const decode_rows *rows, co
 // ---- O = rescale * O + P V ----
 
 // For `vectors` of the channels of a tile's rows, from `first_channel` on.
-AK_INLINE void accumulate_channels(int32_t type, int rows, const decode_rows *tile, const decode_kv *v,
-                                   unsigned first_channel, int vectors) {
+SPECIALISED void accumulate_channels(int32_t type, int rows, const decode_rows *tile, const decode_kv *v,
+                                     unsigned first_channel, int vectors) {
     vec acc[DECODE_TILE_ROWS][NR_VECTORS];
     unrolled_for (int r = 0; r < rows; r++) {
         unrolled_for (int n = 0; n < vectors; n++) acc[r][n] = vec_splat(0);

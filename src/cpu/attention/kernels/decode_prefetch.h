@@ -20,7 +20,11 @@ static void add_spans(span_prefetcher *restrict prefetcher, const key_block *blo
     int64_t offset = heads.begin * tensor->head_stride;
     int64_t key_bytes = (heads.end - heads.begin - 1) * tensor->head_stride + ak_row_bytes(tensor->type, size);
     if (tensor->token_stride != key_bytes) {
-        for (int j = 0; j < block->count; j++) add_span(prefetcher, rows[j] + offset, key_bytes);
+        // Memory, and the walks of the page table, deliver faster from several places at once than from one.
+        enum { STREAMS = 4, STREAM_KEYS = DECODE_BLOCK_KEYS / STREAMS };
+        for (int first = 0; first < STREAM_KEYS; first++) {
+            for (int j = first; j < block->count; j += STREAM_KEYS) add_span(prefetcher, rows[j] + offset, key_bytes);
+        }
         return;
     }
     for (int run = 0; run < block->run_count; run++) {
