@@ -74,6 +74,18 @@ CPU_CACHES = {
     "fp8": "decode-32k-fp8",
     "q8_0": "decode-32k-q8_0",
     "q4_0": "decode-32k-q4_0",
+    "q8_0, with int8 products": "decode-32k-q8_0-int8",
+    "q4_0, with int8 products": "decode-32k-q4_0-int8",
+}
+CPU_DECODES = {
+    "2048 keys, token-major": "decode-2k",
+    "2048 of the keys, scattered by a bias, token-major": "decode-scattered",
+    "2048 of the keys, scattered by a mask": "decode-scattered-heads",
+    "4 tokens": "decode-4-tokens",
+    "4 tokens, bf16": "decode-4-tokens-bf16",
+    "4 tokens, q8_0 with int8 products": "decode-4-tokens-int8",
+    "MLA, H16/1 D576/512, bf16": "decode-mla",
+    "H9/3 D64 on 4096 keys, token-major, with a bias": "decode-small-model",
 }
 CPU_PROMPTS = {"f16, which multiplies in f32": "llama-prompt", "bf16": "llama-prompt-bf16"}
 CPU_STEPS = {
@@ -138,7 +150,12 @@ RUNS = {
     "cpu-peers": Run(True, [*_cpu(FEW_THREADS), *_CPU_ROUNDS, *_select(*CPU_CASES.values())], _NO_SPINNING),
     "cpu-peers-avx2": Run(True, [*_cpu(FEW_THREADS), *_CPU_ROUNDS, *_select(AVX2_CASES)], _NO_SPINNING | _AVX2),
     "cpu-peers-many-threads": Run(True, [*_cpu(MANY_THREADS), *_select(MANY_THREAD_CASES)], _NO_SPINNING),
-    "cpu-alone": Run(False, [*_cpu(FEW_THREADS), *_BRIEFLY, *_select(CPU_CACHES.values(), BLOCK_SHARES.values())]),
+    "cpu-alone": Run(False, [*_cpu(FEW_THREADS), *_BRIEFLY, *_select(BLOCK_SHARES.values())]),
+    **{
+        f"cpu-{name}{suffix}": Run(False, [*_cpu(FEW_THREADS), *_select(cases.values())], cap)
+        for name, cases in (("caches", CPU_CACHES), ("decodes", CPU_DECODES))
+        for suffix, cap in (("", {}), ("-avx2", {"ATTNKIT_CPU_ISA": "avx2"}))
+    },
     "cpu-prompts-and-steps": Run(False, [*_cpu(FEW_THREADS), *_select(CPU_PROMPTS.values(), CPU_STEPS.values())]),
     "cpu-one-thread": Run(False, [*_cpu(1), *_BRIEFLY, *_select(SCALING_CASES)]),
     "cpu-many-threads": Run(False, [*_cpu(MANY_THREADS), *_BRIEFLY, *_select(SCALING_CASES, CPU_GROWTH_CASES)]),

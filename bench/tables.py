@@ -172,6 +172,17 @@ def _two_runs(
     return label + (cells(first, second) if first and second else [NOT_MEASURED])
 
 
+def _by_isa(results: Results, run: str, title: str, cases: dict[str, str]) -> str:
+    def cells(own: Row, capped: Row) -> list[str]:
+        return [_figure(own["median_ms"]), _figure(capped["median_ms"])]
+
+    rows = [
+        _two_runs([label, f"`{case}`"], results.row(run, case), results.row(f"{run}-avx2", case), cells)
+        for label, case in cases.items()
+    ]
+    return _markdown([title, "Case", "AVX-512, ms", "AVX2, ms"], rows)
+
+
 def _scaling(results: Results) -> str:
     def cells(one: Row, many: Row) -> list[str]:
         times = [one["median_ms"], many["median_ms"], one["median_ms"] / many["median_ms"]]
@@ -261,7 +272,8 @@ def all_tables(results: Results) -> dict[str, str]:
         "llama-cpp": _llama_cpp(results),
         "cpu-avx2": _comparison(results, "cpu-peers-avx2", suites.AVX2_CASES, "ms"),
         "cpu-many-threads": _comparison(results, "cpu-peers-many-threads", suites.MANY_THREAD_CASES, "ms"),
-        "cpu-caches": _variants(results, "cpu-alone", "Cache", suites.CPU_CACHES, "ms"),
+        "cpu-caches": _by_isa(results, "cpu-caches", "Cache", suites.CPU_CACHES),
+        "cpu-decodes": _by_isa(results, "cpu-decodes", "Call", suites.CPU_DECODES),
         "cpu-prompts": _variants(results, "cpu-prompts-and-steps", "`compute_type`", suites.CPU_PROMPTS, "ms"),
         "cpu-steps": _variants(results, "cpu-prompts-and-steps", "Step", suites.CPU_STEPS, "µs"),
         "cpu-blocks": _variants(results, "cpu-alone", "Blocks kept", suites.BLOCK_SHARES, "ms"),

@@ -14,18 +14,27 @@ ROW_BYTES = {"f16": 256, "bf16": 256, "fp8_e4m3": 128, "q8_0": 136, "q4_0": 72}
 ROW_BYTES |= {"q4_1": 80, "q5_0": 88, "q5_1": 96, "iq4_nl": 72}
 
 
-@pytest.mark.parametrize("cache_type", ROW_BYTES)
-def test_the_manual_gives_the_error_of_each_cache_type(device, cache_type):
+def assert_stated_error(device, cache_type, label, **options):
     q, k, v = (torch.randn(8, n, heads, 128).to(device) for n, heads in ((1, 32), (2048, 8), (2048, 8)))
     dtype = {"f16": torch.float16, "bf16": torch.bfloat16}.get(cache_type, torch.uint8)
     caches = torch.empty(2, 8, 2048, 8, ROW_BYTES[cache_type], dtype=torch.uint8, device=device).view(dtype)
     types = {"k_type": cache_type, "v_type": cache_type}
     attnkit.write_cache(k, v, *caches, torch.arange(8 * 2048, dtype=torch.int32, device=device).view(8, -1), **types)
     expected = exact(q, k, v)
-    error = (attnkit.flash_attention(q, *caches, **types) - expected).norm() / expected.norm()
+    error = (attnkit.flash_attention(q, *caches, **types, **options) - expected).norm() / expected.norm()
     manual = (Path(__file__).parents[2] / "docs/performance.md").read_text()
-    stated = re.search(rf"^\| {cache_type} \|.* ([\d.]+)% \|$", manual, re.M)
+    stated = re.search(rf"^\| {label} \|.* ([\d.]+)% \|$", manual, re.M)
     assert 100 * error.item() == pytest.approx(float(stated[1]), rel=0.05)
+
+
+@pytest.mark.parametrize("cache_type", ROW_BYTES)
+def test_the_manual_gives_the_error_of_each_cache_type(device, cache_type):
+    assert_stated_error(device, cache_type, cache_type)
+
+
+@pytest.mark.parametrize("cache_type", ["q8_0", "q4_0"])
+def test_the_manual_gives_the_error_of_int8_products(cache_type):
+    assert_stated_error("cpu", cache_type, f"{cache_type}, with int8 products on the CPU", compute_type="int8")
 
 
 @pytest.mark.parametrize("parts", [1, 2, 70])
