@@ -44,5 +44,7 @@ static inline int32_t ak_target_tasks(const ak_forward_plan *plan) {
 static inline int32_t ak_min_split_keys(const ak_attention *p) { return p->batch_invariant ? 256 : 128; }
 
 static inline bool ak_fits_one_tile(const ak_forward_config *kernel, const ak_attention *p, int32_t queries) {
-    return (int64_t)queries * p->group <= kernel->tile_rows;
+    enum { MAX_BF16_ROWS = 32 }; // prefill may multiply faster in bf16, and then wins from fewer rows on
+    bool is_bf16 = p->compute_type == AK_BF16 && !p->allows_int8;
+    return (int64_t)queries * p->group <= (is_bf16 ? ak_min(kernel->tile_rows, MAX_BF16_ROWS) : kernel->tile_rows);
 }
