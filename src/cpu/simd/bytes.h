@@ -15,6 +15,8 @@
 //
 //   vec_splat_word(from)            one word in every lane
 //   vec_load_byte_pairs(a, b)       the signed bytes a[i] and b[i] in lane i
+//   vec_deal_byte_pairs(a, b, x)    twice as many at the same cost, with the even quads in x[0] and the odd in x[1]
+//   vec_zip_quads(x)                puts the quads of two such vectors in order
 //   vec_pack_i16(a, b)              a and then b, as int16_ts
 //   vec_dot_i16(a, b, sums)         sums + a . b in each lane
 #pragma once

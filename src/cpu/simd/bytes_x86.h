@@ -31,6 +31,16 @@ AK_INLINE vec_shorts vec_load_byte_pairs(const void *a, const void *b) {
     return (vec_shorts)_mm512_permutexvar_epi16((__m512i)zip, _mm512_cvtepi8_epi16(_mm256_loadu2_m128i(b, a)));
 }
 
+AK_INLINE native_ints widen_bytes(const void *from) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
+
+AK_INLINE void vec_zip_quads(vec x[2]) {
+    __m512i first = _mm512_setr_epi32(0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23);
+    __m512i second = _mm512_add_epi32(first, _mm512_set1_epi32(VEC_LANES / 2));
+    vec low = _mm512_permutex2var_ps(x[0], first, x[1]);
+    x[1] = _mm512_permutex2var_ps(x[0], second, x[1]);
+    x[0] = low;
+}
+
 AK_INLINE vec_ints vec_pack_i16(vec_ints a, vec_ints b) {
     // Packing works within each 128 bits, so its halves are then put in order.
     __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
@@ -48,6 +58,14 @@ AK_INLINE vec_ints vec_load_quads(const char *const *rows, int64_t offset) {
 
 AK_INLINE vec_shorts vec_load_byte_pairs(const void *a, const void *b) {
     return (vec_shorts)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(_mm_loadl_epi64(a), _mm_loadl_epi64(b)));
+}
+
+AK_INLINE native_ints widen_bytes(const void *from) { return _mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
+
+AK_INLINE void vec_zip_quads(vec x[2]) {
+    vec low = _mm256_permute2f128_ps(x[0], x[1], 0x20);
+    x[1] = _mm256_permute2f128_ps(x[0], x[1], 0x31);
+    x[0] = low;
 }
 
 AK_INLINE vec_ints vec_pack_i16(vec_ints a, vec_ints b) {
@@ -71,6 +89,11 @@ AK_INLINE vec_ints vec_splat_word(const void *from) {
 
 AK_INLINE vec_ints vec_look_up_bytes(const void *table, vec_ints indices) {
     return (vec_ints)INTRINSIC(shuffle_epi8)(broadcast_quad(table), (native_ints)indices);
+}
+
+AK_INLINE void vec_deal_byte_pairs(const void *a, const void *b, vec_shorts pairs[2]) {
+    pairs[0] = (vec_shorts)INTRINSIC(unpacklo_epi16)(widen_bytes(a), widen_bytes(b));
+    pairs[1] = (vec_shorts)INTRINSIC(unpackhi_epi16)(widen_bytes(a), widen_bytes(b));
 }
 
 AK_INLINE void vec_transpose_quads(vec_ints rows[4]) {

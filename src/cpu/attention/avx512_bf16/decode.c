@@ -2,6 +2,7 @@
 // two FMAs. The loops are those of kernels/decode_floats.h, but a lane has two channels of K, or two keys of V.
 #include "cpu/attention/decode.h"
 #include "cpu/runtime/define_kernel.h"
+#include "cpu/simd/bytes.h"
 #include "cpu/simd/rows.h"
 
 enum {
@@ -65,14 +66,6 @@ static void compute_scores(const decode_rows *rows, const decode_kv *k) {
 // A tile's P as bf16, where each float holds the pair of two keys.
 typedef float probability_pairs[DECODE_TILE_ROWS][DECODE_BLOCK_KEYS / 2];
 
-// Unpacking works within each 128 bits, so `even` has channels 0 to 3, 8 to 11 and so on, and `odd` the others.
-AK_INLINE void add_to_output(vec *out, float rescale, vec even, vec odd) {
-    __m512i first = _mm512_setr_epi32(0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23);
-    __m512i second = _mm512_add_epi32(first, _mm512_set1_epi32(VEC_LANES / 2));
-    out[0] = vec_fma(out[0], vec_splat(rescale), _mm512_permutex2var_ps(even, first, odd));
-    out[1] = vec_fma(out[1], vec_splat(rescale), _mm512_permutex2var_ps(even, second, odd));
-}
-
 // For `blocks` of the channels of a tile's rows, from `first_block` on.
 AK_INLINE void accumulate_channels(const decode_rows *tile, probability_pairs pairs, const decode_kv *v,
                                    int first_block, int blocks) {
@@ -98,8 +91,9 @@ AK_INLINE void accumulate_channels(const decode_rows *tile, probability_pairs pa
     }
     unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
         unrolled_for (int n = 0; n < blocks; n++) {
-            float *out = tile->out + r * v->size + (first_block + n) * CHANNEL_BLOCK;
-            add_to_output((vec *)out, tile->rescale[r], acc[r][n][0], acc[r][n][1]);
+            vec *out = (vec *)(tile->out + r * v->size + (first_block + n) * CHANNEL_BLOCK);
+            vec_zip_quads(acc[r][n]); // unpacking left the even quads of channels in one vector
+            unrolled_for (int i = 0; i < 2; i++) out[i] = vec_fma(out[i], vec_splat(tile->rescale[r]), acc[r][n][i]);
         }
     }
 }

@@ -24,11 +24,11 @@ typedef struct weight_row {
     vec constant; // what the minimums add, in every lane
 } weight_row;
 
-AK_INLINE void round_weights(weight_row *to, const float *probabilities, const uint16_t *scales) {
+AK_INLINE void round_weights(weight_row *to, const float *probabilities, const vec *scales) {
     vec weights[KEY_VECTORS];
     vec largest = vec_splat(1e-30f); // so that its inverse stays finite
     unrolled_for (int n = 0; n < KEY_VECTORS; n++) {
-        weights[n] = vec_load(probabilities + n * VEC_LANES) * vec_load_f16(scales + n * VEC_LANES);
+        weights[n] = vec_load(probabilities + n * VEC_LANES) * scales[n];
         largest = max_magnitude(weights[n], largest);
     }
     to->unit = max_magnitude_of_lanes(largest) * (1.0f / INT16_MAX);
@@ -58,19 +58,25 @@ AK_INLINE vec_shorts fifth_bits_of_pair(const uint32_t *bits, int channel) {
     return ((vec_shorts)(lane_bits & of_both) != 0) & 16;
 }
 
-// The multiples of their scales in two keys' blocks, for the channels from `channel` and from HALF_BLOCK + channel on.
-AK_INLINE void load_steps_of_pair(int32_t type, vec_shorts steps[2], const char *const *rows, int64_t offset,
-                                  int channel, const uint32_t *fifth_bits) {
-    offset += ak_codes_offset(type) + channel;
-    steps[0] = vec_load_byte_pairs(rows[0] + offset, rows[1] + offset);
+// A pass takes two vectors of a block's channels, which are neighbours in q8_0, and elsewhere the nibbles of the same
+// bytes. This is the first channel of one of them.
+AK_INLINE int channel_of(int32_t type, int pass, int half) {
+    return type == AK_Q8_0 ? (2 * pass + half) * VEC_LANES : pass * VEC_LANES + half * HALF_BLOCK;
+}
+
+// The multiples of their scales in two keys' blocks.
+AK_INLINE void load_steps_of_pair(int32_t type, vec_shorts steps[2], const char *const *rows, int64_t offset, int pass,
+                                  const uint32_t *fifth_bits) {
+    offset += ak_codes_offset(type) + channel_of(type, pass, 0);
     if (type == AK_Q8_0) {
-        steps[1] = vec_load_byte_pairs(rows[0] + offset + HALF_BLOCK, rows[1] + offset + HALF_BLOCK);
+        vec_deal_byte_pairs(rows[0] + offset, rows[1] + offset, steps);
         return;
     }
+    steps[0] = vec_load_byte_pairs(rows[0] + offset, rows[1] + offset);
     steps[1] = steps[0] >> 4;
     unrolled_for (int half = 0; half < 2; half++) {
         steps[half] &= 15;
-        if (ak_has_fifth_bits(type)) steps[half] |= fifth_bits_of_pair(fifth_bits, half * HALF_BLOCK + channel);
+        if (ak_has_fifth_bits(type)) steps[half] |= fifth_bits_of_pair(fifth_bits, channel_of(type, pass, half));
         if (type == AK_IQ4_NL) // the level lands in the top byte, from which a shift extends its sign
             steps[half] = (vec_shorts)vec_look_up_bytes(ak_iq4_nl_levels(), (vec_ints)(steps[half] << 8)) >> 8;
         else
@@ -78,9 +84,9 @@ AK_INLINE void load_steps_of_pair(int32_t type, vec_shorts steps[2], const char 
     }
 }
 
-// For a vector of channels in each half of block n.
+// For one pass over block n of the channels.
 AK_INLINE void accumulate_channels(int32_t type, const decode_rows *tile, const weight_row *weights, const decode_kv *v,
-                                   const block_headers *headers, int n, int channel) {
+                                   const block_headers *headers, int n, int pass) {
     vec_ints acc[DECODE_TILE_ROWS][2] = {0};
     const char *const *rows = v->rows;
     int64_t offset = v->head_offset + channel_block_offset(type, n);
@@ -90,7 +96,7 @@ AK_INLINE void accumulate_channels(int32_t type, const decode_rows *tile, const 
         size_t end = j + KEYS_PER_PREFETCH < keys ? j + KEYS_PER_PREFETCH : keys;
         do {
             vec_shorts steps[2];
-            load_steps_of_pair(type, steps, rows + j, offset, channel, &headers->fifth_bits[n][j]);
+            load_steps_of_pair(type, steps, rows + j, offset, pass, &headers->fifth_bits[n][j]);
             unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
                 vec_shorts pair = (vec_shorts)vec_splat_word(&weights[r].codes[j]);
                 acc[r][0] = vec_dot_i16(steps[0], pair, acc[r][0]);
@@ -100,9 +106,11 @@ AK_INLINE void accumulate_channels(int32_t type, const decode_rows *tile, const 
         } while (j < end);
     }
     unrolled_for (int r = 0; r < DECODE_TILE_ROWS; r++) {
+        vec sums[2] = {__builtin_convertvector(acc[r][0], vec), __builtin_convertvector(acc[r][1], vec)};
+        if (type == AK_Q8_0) vec_zip_quads(sums);
         unrolled_for (int half = 0; half < 2; half++) {
-            vec *out = (vec *)(tile->out + r * v->size + n * CHANNEL_BLOCK + channel) + half * HALF_BLOCK / VEC_LANES;
-            vec sum = __builtin_convertvector(acc[r][half], vec) * weights[r].unit;
+            vec *out = (vec *)(tile->out + r * v->size + n * CHANNEL_BLOCK + channel_of(type, pass, half));
+            vec sum = sums[half] * weights[r].unit;
             if (ak_has_minimum(type)) sum += weights[r].constant;
             *out = vec_fma(*out, vec_splat(tile->rescale[r]), sum);
         }
@@ -112,7 +120,9 @@ AK_INLINE void accumulate_channels(int32_t type, const decode_rows *tile, const 
 // For block n of the channels.
 static __attribute__((noinline)) void weigh_tile(weight_row *weights, const decode_rows *tile, int32_t type,
                                                  const block_headers *headers, int n) {
-    for (int r = 0; r < DECODE_TILE_ROWS; r++) round_weights(&weights[r], tile->scores[r], headers->scales[n]);
+    vec scales[KEY_VECTORS];
+    unrolled_for (int i = 0; i < KEY_VECTORS; i++) scales[i] = vec_load_f16(headers->scales[n] + i * VEC_LANES);
+    for (int r = 0; r < DECODE_TILE_ROWS; r++) round_weights(&weights[r], tile->scores[r], scales);
     if (!ak_has_minimum(type)) return;
     for (int r = 0; r < DECODE_TILE_ROWS; r++)
         weights[r].constant = vec_splat(dot_with_centres(type, tile->scores[r], headers, n));
@@ -126,8 +136,8 @@ AK_INLINE void accumulate_pv_as(int32_t type, const decode_rows *rows, const dec
         for (int n = 0; n < v->size / CHANNEL_BLOCK; n++) {
             weight_row weights[DECODE_TILE_ROWS];
             weigh_tile(weights, &tile, type, &headers, n);
-            for (int channel = 0; channel < HALF_BLOCK; channel += VEC_LANES)
-                accumulate_channels(type, &tile, weights, v, &headers, n, channel);
+            for (int pass = 0; pass < HALF_BLOCK / VEC_LANES; pass++)
+                accumulate_channels(type, &tile, weights, v, &headers, n, pass);
         }
     }
 }

@@ -202,7 +202,7 @@ static void attend_block(decode_state *state, const head_state *head, int h, con
 
 void AK_FOR_ISA(ak_run_decode)(const ak_attention_task *task, char *scratch, decode_products products) {
     assert(task->rows > 0 && task->rows <= DECODE_MAX_ROWS && task->first_row == 0);
-    assert(task->kv_heads <= DECODE_MAX_HEADS);
+    assert(task->kv_heads > 0 && task->kv_heads <= DECODE_MAX_HEADS);
     if (!products.pack_q) products.pack_q = scale_q;
     if (!products.compute_scores) products.compute_scores = compute_scores;
     if (!products.accumulate_pv) products.accumulate_pv = accumulate_pv;
@@ -215,12 +215,14 @@ void AK_FOR_ISA(ak_run_decode)(const ak_attention_task *task, char *scratch, dec
     decode_score_row *scores = alloc_zeros(&scratch, table_bytes);
     float rescale[DECODE_MAX_ROWS] = {0};
     head_state heads[DECODE_MAX_HEADS];
-    for (int h = 0; h < task->kv_heads; h++) {
-        heads[h].task = *task;
-        heads[h].task.kv_head += h;
-        heads[h].rows = (decode_rows){.count = task->rows, .scores = scores, .rescale = rescale};
-        init_queries(&heads[h], &scratch);
-    }
+    int head_count = 0;
+    do {
+        head_state *head = &heads[head_count];
+        head->task = *task;
+        head->task.kv_head += head_count;
+        head->rows = (decode_rows){.count = task->rows, .scores = scores, .rescale = rescale};
+        init_queries(head, &scratch);
+    } while (++head_count < task->kv_heads);
 
     key_block blocks[2];
     key_block *block = &blocks[0];

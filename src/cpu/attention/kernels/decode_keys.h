@@ -7,7 +7,7 @@
 #include "cpu/attention/decode.h"
 #include "cpu/attention/dense_bias.h"
 
-_Static_assert((int)AK_MASK_TILE == DECODE_BLOCK_KEYS, "a tile's bias is as long as a row of scores");
+_Static_assert(AK_MASK_TILE - DECODE_BLOCK_KEYS == 0, "a tile's bias is as long as a row of scores");
 
 typedef struct key_block {
     int count;
