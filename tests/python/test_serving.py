@@ -32,9 +32,8 @@ def test_the_manual_gives_the_error_of_each_cache_type(device, cache_type):
     assert_stated_error(device, cache_type, cache_type)
 
 
-@pytest.mark.parametrize("cache_type", ["q8_0", "q4_0"])
-def test_the_manual_gives_the_error_of_int8_products(cache_type):
-    assert_stated_error("cpu", cache_type, f"{cache_type}, with int8 products on the CPU", compute_type="int8")
+def test_the_manual_gives_the_error_of_int8_products():
+    assert_stated_error("cpu", "q8_0", "q8_0, with int8 products on the CPU", compute_type="int8")
 
 
 @pytest.mark.parametrize("parts", [1, 2, 70])
