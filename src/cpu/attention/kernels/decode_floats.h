@@ -13,12 +13,14 @@ enum {
 
 _Static_assert(CHANNEL_BLOCK % NR == 0 || NR == 2 * CHANNEL_BLOCK, "accumulate_pv_as must reach every channel");
 
-// Marks the loops that get a copy for each type and number of rows. Without optimisation every copy would keep the code
-// of every type, and take minutes to compile.
-#ifdef __OPTIMIZE__
+// Marks the loops that get a copy for each type and number of rows. Without optimisation, or with a sanitizer, those
+// copies are slow to compile.
+#if defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #define SPECIALISED AK_INLINE
 #else
-#define SPECIALISED static
+#define SPECIALISED static __attribute__((noinline))
+#undef AK_UNROLLED // their counts are not constants here
+#define AK_UNROLLED
 #endif
 
 // Two vectors of values from `index` on, divided by pair_factor.
