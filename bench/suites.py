@@ -38,7 +38,7 @@ GPU_CASES = {
 CPU_CASES = {
     "prefill": ["prefill-2k", "prefill-2k-f16", "prefill-2k-bf16", "prefill-encoder", "prefill-4k-full"],
     "decode": ["decode-32k", "decode-32k-f16"],
-    "decode from q8_0 and q4_0": ["decode-32k-q8_0", "decode-32k-q4_0"],
+    "decode from q8_0 and q4_0, in int8": ["decode-32k-q8_0-int8", "decode-32k-q4_0-int8"],
     "sparse attention": ["splash-512"],
     "backward pass": ["backward-2k"],
     "bias": ["bias-swin"],
@@ -103,6 +103,9 @@ LIBXSMM_TARGETS = {"skx": "avx512", "hsw": "avx2", "snb": "portable", "wsm": "po
 
 # ---- Runs ----
 
+LLAMA_CPP_RUNS = {
+    f"llama-cpp-{phase}-{depth}": (phase, depth) for depth in ("4096", "0") for phase in ("prompt", "generation")
+}
 FEW_THREADS = 2
 MANY_THREADS = 16
 
@@ -160,7 +163,10 @@ RUNS = {
     "cpu-one-thread": Run(False, [*_cpu(1), *_BRIEFLY, *_select(SCALING_CASES)]),
     "cpu-many-threads": Run(False, [*_cpu(MANY_THREADS), *_BRIEFLY, *_select(SCALING_CASES, CPU_GROWTH_CASES)]),
     "cpu-longer": Run(False, [*_cpu(MANY_THREADS), *_BRIEFLY, *_LONGER, *_select(CPU_GROWTH_CASES)]),
-    "llama-cpp": Run(True, ["--threads", str(FEW_THREADS)], script="llama_cpp.py"),
+    **{
+        name: Run(True, ["--threads", str(FEW_THREADS), "--phases", phase, "--depths", depth], script="llama_cpp.py")
+        for name, (phase, depth) in LLAMA_CPP_RUNS.items()
+    },
     **{
         f"products-{target}-{products}": _libxsmm_run(target, products)
         for target in LIBXSMM_TARGETS

@@ -130,17 +130,18 @@ def _summary(results: Results, run: str, subjects: dict[str, list[str]]) -> str:
 
 
 def _llama_cpp(results: Results) -> str:
-    if "llama-cpp" not in results.runs:
+    runs = [results.runs[name] for name in suites.LLAMA_CPP_RUNS if name in results.runs]
+    if not runs:
         return f"{NOT_MEASURED}\n"
-    run = results.runs["llama-cpp"]
-    sides = list(run["cases"][0]["seconds"])
+    rows = [row for run in runs for row in run["cases"]]
+    sides = list(rows[0]["seconds"])
 
     def cells(row: Row) -> list[str]:
         ahead = lead(row)
         figures = [_library_cell(row, side, row["unit"]) for side in sides]
         return [row["name"], *figures, f"{ahead[0]:.2f}" if ahead else ""]
 
-    return _markdown([f"{run['device']}, tokens/s", *sides, "Ratio"], map(cells, run["cases"]))
+    return _markdown([f"{runs[0]['device']}, tokens/s", *sides, "Ratio"], map(cells, rows))
 
 
 # ---- attnkit alone ----

@@ -51,3 +51,10 @@ target_link_options(attnkit_ggml PRIVATE -L${llama_build}/bin LINKER:-z,nodelete
 target_link_libraries(attnkit_ggml PRIVATE attnkit -lggml -lggml-base ${CMAKE_DL_LIBS})
 set_target_properties(attnkit_ggml PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN)
 install(TARGETS attnkit_ggml LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT libraries)
+
+# For bench/llama_cpp.py.
+add_executable(llama-cpp-side EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/llama_cpp_side.c)
+target_include_directories(llama-cpp-side SYSTEM PRIVATE ${ggml_SOURCE_DIR}/include ${ggml_SOURCE_DIR}/../include)
+target_compile_options(llama-cpp-side PRIVATE -Wno-deprecated-declarations) # llama_decode
+target_link_directories(llama-cpp-side PRIVATE ${llama_build}/bin)
+target_link_libraries(llama-cpp-side PRIVATE -lllama -lggml)
