@@ -38,12 +38,18 @@ GPU_CASES = {
 CPU_CASES = {
     "prefill": ["prefill-2k", "prefill-2k-f16", "prefill-2k-bf16", "prefill-encoder", "prefill-4k-full"],
     "decode": ["decode-32k", "decode-32k-f16"],
-    "decode from q8_0 and q4_0, in int8": ["decode-32k-q8_0-int8", "decode-32k-q4_0-int8"],
     "sparse attention": ["splash-512"],
     "backward pass": ["backward-2k"],
     "bias": ["bias-swin"],
-    "SSD scan": ["ssd-2k"],
     "SSD step": ["ssd-step"],
+}
+GGML_CASES = {
+    "prefill, f16": "prefill-2k-f16",
+    "decode, f16": "decode-32k-f16",
+    "decode, q8_0": "decode-32k-q8_0-int8",
+    "decode, q4_0": "decode-32k-q4_0-int8",
+    "SSD scan": "ssd-2k",
+    "SSD step": "ssd-step",
 }
 AVX2_CASES = ["prefill-2k", "decode-32k-f16"]
 MANY_THREAD_CASES = ["prefill-2k", "prefill-2k-bf16"]
@@ -151,6 +157,7 @@ RUNS = {
     "gpu-generic": Run(False, [*_CUDA, *_select(["options-none"])], {"ATTNKIT_CUDA_ARCH": "80"}),
     "gpu-longer": Run(False, [*_CUDA, *_LONGER, *_select(GPU_GROWTH_CASES)]),
     "cpu-peers": Run(True, [*_cpu(FEW_THREADS), *_CPU_ROUNDS, *_select(*CPU_CASES.values())], _NO_SPINNING),
+    "cpu-ggml": Run(True, [*_cpu(FEW_THREADS), "--rounds", "5", *_select(GGML_CASES.values())], _NO_SPINNING),
     "cpu-peers-avx2": Run(True, [*_cpu(FEW_THREADS), *_CPU_ROUNDS, *_select(AVX2_CASES)], _NO_SPINNING | _AVX2),
     "cpu-peers-many-threads": Run(True, [*_cpu(MANY_THREADS), *_select(MANY_THREAD_CASES)], _NO_SPINNING),
     "cpu-alone": Run(False, [*_cpu(FEW_THREADS), *_BRIEFLY, *_select(BLOCK_SHARES.values())]),

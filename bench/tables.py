@@ -129,6 +129,18 @@ def _summary(results: Results, run: str, subjects: dict[str, list[str]]) -> str:
     return _markdown([device, "attnkit's speed over the fastest peer's", "Fastest peers"], map(cells, subjects))
 
 
+def _ggml_summary(results: Results) -> str:
+    def cell(case: str) -> str:
+        row = results.row("cpu-ggml", case)
+        if not row or "ggml" not in row["seconds"]:
+            return NOT_MEASURED
+        return f"{row['seconds']['ggml'] / row['seconds']['attnkit']:.2f}"
+
+    return _markdown(
+        ["", *suites.GGML_CASES], [["attnkit's speed over ggml's", *map(cell, suites.GGML_CASES.values())]]
+    )
+
+
 def _llama_cpp(results: Results) -> str:
     runs = [results.runs[name] for name in suites.LLAMA_CPP_RUNS if name in results.runs]
     if not runs:
@@ -270,6 +282,8 @@ def all_tables(results: Results) -> dict[str, str]:
         "gpu-ssd": on_gpu("ms", "SSD scan", "SSD step"),
         "cpu-summary": _summary(results, "cpu-peers", suites.CPU_CASES),
         "cpu-peers": _comparison(results, "cpu-peers", cpu_cases, "ms"),
+        "cpu-ggml": _comparison(results, "cpu-ggml", list(suites.GGML_CASES.values()), "ms"),
+        "ggml-summary": _ggml_summary(results),
         "llama-cpp": _llama_cpp(results),
         "cpu-avx2": _comparison(results, "cpu-peers-avx2", suites.AVX2_CASES, "ms"),
         "cpu-many-threads": _comparison(results, "cpu-peers-many-threads", suites.MANY_THREAD_CASES, "ms"),
