@@ -122,9 +122,10 @@ def test_an_odd_node_is_served_or_left_to_ggml(odd_node, variant, verdict):
     ],
 )
 def test_perplexity_matches(flags):
+    text = ["-f", TEXT, "-c", "512", "--chunks", "2", "--no-warmup"]
     stock, ours = (
         float(re.search(r"Final estimate: PPL = (\S+)", out + log)[1])
-        for out, log in stock_and_ours("llama-perplexity", "-f", TEXT, "-c", "512", "--chunks", "2", *flags.split())
+        for out, log in stock_and_ours("llama-perplexity", *text, *flags.split())
     )
     print(f"stock {stock}, ours {ours}")
     assert ours == pytest.approx(stock, rel=0.01 if "-ctk" in flags else 0.001)  # a cache rounds as those weights do
