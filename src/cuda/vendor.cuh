@@ -6,7 +6,7 @@
 #include "gpu/common/warp.cuh"
 
 // For gpu/attention/decode/vendor_extras.cuh. The emulator has no TMA.
-#define AK_DECODE_DEQUANTISING_READER "cuda/decode/dequantising_reader.cuh"
+#define AK_DECODE_READERS "cuda/decode/readers.cuh"
 #ifdef __CUDACC__
 #define AK_DECODE_TMA_LOADER "cuda/decode/tma_loader.cuh"
 #endif

@@ -17,12 +17,22 @@ constexpr bool kIsCdna = kWarpSize == 64;
 
 template <typename T> DEVICE T shfl(T x, int lane) { return __shfl(x, lane, kWarpSize); }
 template <typename T> DEVICE T shfl_xor(T x, int lane_mask) { return __shfl_xor(x, lane_mask, kWarpSize); }
+DEVICE uint64_t ballot(bool x) { return __ballot(x); }
 DEVICE bool warp_any(bool x) { return __ballot(x) != 0; }
 DEVICE int first_lane(bool x) { return __builtin_ffsll(static_cast<long long>(__ballot(x))) - 1; }
 
 DEVICE void sync_warp() {
     __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
     __builtin_amdgcn_wave_barrier();
+}
+
+// ---- Atomics ----
+
+DEVICE unsigned long long atomic_add_acq_rel(unsigned long long *to, unsigned long long x) {
+    __threadfence();
+    unsigned long long before = atomicAdd(to, x);
+    __threadfence();
+    return before;
 }
 
 // ---- Hints about registers ----
@@ -50,14 +60,15 @@ DEVICE void cp_async(void *to, const void *from, bool in_bounds) {
     *static_cast<uint4 *>(to) = in_bounds ? *static_cast<const uint4 *>(from) : uint4{0, 0, 0, 0};
 }
 
-// Without a dequantising reader, `bytes` is 0 or 16.
-template <bool kLineAligned> DEVICE void cp_async_streaming(void *to, const void *from, int bytes, bool predicate) {
+// Without vendor readers, `bytes` is 0 or 16.
+DEVICE void cp_async_streaming(void *to, const void *from, int bytes, bool predicate = true) {
     if (predicate) cp_async(to, from, bytes != 0);
 }
 
 DEVICE void cp_async_commit() {}
 DEVICE void cp_async_wait(int) {}
 DEVICE void cp_async_wait_all() {}
+DEVICE void prefetch(const void *) {}
 
 // ---- Math ----
 

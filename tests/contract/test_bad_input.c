@@ -138,7 +138,6 @@ static void bad_indices(void **state) {
     REFUSED_PAGED(ENTRY(kv_lengths, 1) = 9, "kv_lengths[1] is 9");
     REFUSED_PAGED(ENTRY(page_table, 3) = 5, "page_table[1, 1] is 5");
     REFUSED_PAGED(ENTRY(page_table, 0) = -2, "page_table[0, 0] is -2");
-    if (!hides_pages()) REFUSED_PAGED(ENTRY(page_table, 0) = -1, "page_table[0, 0] is -1");
 }
 
 static void corrupt_entries(rng *r, const ak_tensor *table) {

@@ -31,11 +31,13 @@ struct alignas(16) uint4 {
 };
 
 inline void __syncthreads() { emulator::barrier(); }
+inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 
 // Only one thread runs at a time, so plain accesses are atomic and ordered.
 inline void __threadfence() {}
 template <typename T> T atomicAdd(T *to, T x) { return std::exchange(*to, *to + x); }
+template <typename T> T atomicCAS(T *to, T expected, T x) { return *to == expected ? std::exchange(*to, x) : *to; }
 template <typename T> T atomicExch(T *to, T x) { return std::exchange(*to, x); }
 template <typename T> T atomicOr(T *to, T x) { return std::exchange(*to, *to | x); }
 

@@ -64,8 +64,6 @@ int int_argument(int argc, char **argv, int index, int absent) {
 
 bool on_gpu(void) { return ak_context_backend(context) != AK_BACKEND_CPU; }
 
-bool hides_pages(void) { return !on_gpu(); }
-
 bool is_emulated(void) { return getenv("EMULATED_GPU"); }
 
 ak_context *context_with_threads(int threads) {

@@ -38,8 +38,6 @@ int empty_memory(void **state);
 int int_argument(int argc, char **argv, int index, int absent);
 bool on_gpu(void);
 bool is_emulated(void);
-// Whether the back end takes pages of -1.
-bool hides_pages(void);
 // The caller destroys it.
 ak_context *context_with_threads(int threads);
 // The size of the arena's buffer that holds the tensor.

@@ -60,7 +60,8 @@ typedef struct scenario {
     int scattered_keys;    // each query sees so many random keys, by an f16 bias of 0 and -inf, or with MASK by a mask
     int document;          // segments of this length
     int q_block, kv_block;
-    int block_percent; // with the two above, a random block layout that includes the diagonal
+    int block_percent;    // with the two above, a random block layout that includes the diagonal
+    bool clusters_blocks; // that share of the blocks lies at the end of the keys, and is not random
     enum layout_heads layout_heads;
     enum model_bias model_bias;
     float dropout;

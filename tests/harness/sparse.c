@@ -114,6 +114,7 @@ bool piece_shows(const ak_mask_piece *piece, int head, int i, int j) {
 // ---- Block layouts ----
 
 bool block_is_shown(const scenario *s, int plane, int row, int column) {
+    if (s->clusters_blocks) return 100.0 * column * s->kv_block >= (100.0 - s->block_percent) * s->kv_length;
     int diagonal = (row * s->q_block + s->kv_length - s->q_length) / s->kv_block;
     rng of_block = {((uint64_t)plane << 42) + ((uint64_t)row << 21) + (uint64_t)column};
     return column == diagonal || random_chance(&of_block, s->block_percent);

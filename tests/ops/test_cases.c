@@ -6,6 +6,7 @@
     {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .value_size = (dv), .features = __VA_ARGS__}
 
 static const int mixed[] = {1, 140, 0, 3, 1, 17};
+static const int uneven_keys[] = {5200, 1300, 0, 40, 700, 2100};
 
 static const scenario cases[] = {
     // name, batch, q and kv length, q and kv heads, head and value size, features and other options
@@ -80,6 +81,17 @@ static const scenario cases[] = {
     CASE("decode, fp8", 2, 1, 1500, 8, 2, 128, 128, KV_SCALES | KV_LENGTHS, .k_type = AK_FP8_E4M3, .page_size = 16),
     CASE("decode, q8_0", 2, 2, 1500, 8, 2, 128, 128, CAUSAL | KV_LENGTHS, .k_type = AK_Q8_0),
     CASE("decode, q4_0", 2, 1, 1500, 3, 3, 256, 192, KV_LENGTHS | LSE, .k_type = AK_Q4_0),
+    CASE("decode, eight q4_0 heads", 3, 1, 1100, 16, 8, 64, 64, KV_LENGTHS | LSE, .k_type = AK_Q4_0, .page_size = 1,
+         .hidden_percent = 2),
+    CASE("decode, q8_0 and fp8", 2, 2, 700, 6, 3, 96, 96, CAUSAL | KV_LENGTHS, .k_type = AK_Q8_0,
+         .v_type = AK_FP8_E4M3),
+    CASE("decode, bf16 and q8_0", 2, 1, 700, 4, 4, 160, 160, LSE, .k_type = AK_BF16, .v_type = AK_Q8_0),
+    CASE("decode, head-major q8_0", 2, 1, 701, 4, 2, 64, 64, HEAD_MAJOR, .k_type = AK_Q8_0),
+    CASE("decode, clustered blocks", 2, 1, 40000, 2, 1, 32, 32, LSE, .q_block = 1, .kv_block = 128, .block_percent = 20,
+         .clusters_blocks = true),
+    CASE("decode, short sequences", 1100, 1, 20, 4, 4, 32, 32, KV_LENGTHS | LSE, .page_size = 4),
+    CASE("decode, f32 products", 2, 2, 1500, 8, 2, 128, 128, CAUSAL | F32_OUT | LSE, .k_type = AK_F16,
+         .compute_type = AK_F32),
     CASE("decode, q4_1 and q5_0", 2, 2, 700, 8, 2, 128, 128, CAUSAL | KV_LENGTHS, .k_type = AK_Q4_1, .v_type = AK_Q5_0),
     CASE("decode, q5_1 and iq4_nl", 2, 1, 700, 3, 3, 96, 64, LSE, .k_type = AK_Q5_1, .v_type = AK_IQ4_NL,
          .page_size = 16),
@@ -93,6 +105,18 @@ static const scenario cases[] = {
          .q_lengths = mixed),
     CASE("continuous batch, padded", 6, 140, 900, 4, 2, 64, 64, CAUSAL | Q_LENGTHS | LEFT, .window_left = 300,
          .k_type = AK_Q8_0, .page_size = 16, .q_lengths = mixed),
+    CASE("split keys", 1, 40, 4200, 4, 1, 128, 128, CAUSAL | SINKS | LSE),
+    CASE("split keys, pages of one", 1, 20, 4200, 2, 1, 192, 128, CAUSAL, .page_size = 1, .hidden_percent = 1),
+    CASE("split keys, wide values", 1, 20, 4200, 1, 1, 24, 301, MISALIGNED | LSE),
+    CASE("split keys, clustered blocks", 1, 30, 9000, 2, 2, 64, 64, LSE, .q_block = 128, .kv_block = 64,
+         .block_percent = 10, .clusters_blocks = true),
+    CASE("split keys, dropout", 1, 20, 4200, 1, 1, 64, 64, LSE, .dropout = 0.2f),
+    CASE("split keys, continuous batch", 6, 140, 5200, 4, 2, 64, 64, CAUSAL | PACKED_Q | LSE, .page_size = 4,
+         .q_lengths = mixed, .kv_lengths = uneven_keys),
+    CASE("split keys, padded batch", 6, 140, 5200, 2, 1, 256, 256, CAUSAL | Q_LENGTHS | KV_LENGTHS | ALIBI | LSE,
+         .q_lengths = mixed, .kv_lengths = uneven_keys),
+    CASE("converted in the loader", 2, 70, 300, 2, 1, 256, 192, CAUSAL | Q_POSITIONS, .k_type = AK_Q4_0,
+         .v_type = AK_FP8_E4M3, .page_size = 3, .hidden_percent = 5),
     CASE("fp8 cache", 2, 70, 300, 4, 2, 128, 128, CAUSAL | KV_SCALES, .k_type = AK_FP8_E4M3),
     CASE("quantised cache", 2, 70, 300, 4, 2, 96, 64, CAUSAL, .k_type = AK_Q8_0, .v_type = AK_Q4_0),
     CASE("q5_0 and q4_1 cache", 2, 70, 300, 4, 2, 128, 128, CAUSAL, .k_type = AK_Q5_0, .v_type = AK_Q4_1),
@@ -106,7 +130,6 @@ static bool one_type_each; // the emulator is slow, so there the cases take the 
 
 static void matches_float64(void **state) {
     const scenario *given = *state;
-    if (given->hidden_percent && !hides_pages()) skip();
     uint64_t index = (uint64_t)(given - cases);
     EACH_FLOAT (type) {
         if (one_type_each && (index + type) % 3 != 0) continue;

@@ -79,6 +79,18 @@ static void a_sink_counts_once(void **state) {
     }
 }
 
+// Far fewer KV tiles are visible than there are splits, so most splits have no keys.
+static void empty_splits_add_nothing(void **state) {
+    enum { KEYS = 8192, VISIBLE_KEYS = 200 };
+    EACH_TYPE_AND_HEIGHT (type, rows) {
+        ak_attention_args a = ramp(type, rows, KEYS);
+        a.kv_valid = arena_tensor(&memory, AK_BOOL, SHAPE(1, KEYS));
+        memset((char *)a.kv_valid.data + VISIBLE_KEYS, 0, KEYS - VISIBLE_KEYS);
+        expect_all_rows(&a, (VISIBLE_KEYS - 1) / 2.0);
+        arena_free(&memory);
+    }
+}
+
 // The first half of the values averages 257, which bf16 cannot hold, and the second -256.
 static void partial_results_keep_their_precision(void **state) {
     ak_attention_args a = ramp(AK_BF16, 1, 8192);
@@ -155,6 +167,47 @@ static void batch_mates_change_no_bit(void **state) {
     }
 }
 
+// A GPU converts a compressed cache before prefill where a copy fits the workspace, and as it loads where none does.
+static void a_generous_page_table_changes_no_bit(void **state) {
+    const ak_type caches[] = {AK_FP8_E4M3, AK_Q8_0, AK_Q4_0};
+    const int kv_lengths[] = {300, 170};
+    for (ak_type type = AK_F16; type <= AK_BF16; type++) {
+        for (size_t n = 0; n < COUNT(caches); n++) {
+            scenario s = {CASE_COLUMNS("", 2, 40, 1 << 20, 2, 2, 96), .type = type, .k_type = caches[n]};
+            s.features = CAUSAL | INVARIANT | F32_OUT;
+            s.page_size = 128;
+            s.kv_lengths = kv_lengths;
+            ak_attention_args generous = make_call(&memory, s, 1);
+            ak_attention_args tight = generous;
+            tight.max_kv_length = 300;
+            tight.out = arena_copy(&memory, generous.out);
+            attend(&generous);
+            attend(&tight);
+            assert_memory_equal(generous.out.data, tight.out.data, (size_t)(s.batch * tight.out.stride[0]));
+            assert_true(worst_error(&memory, &generous) <= 1);
+            arena_free(&memory);
+        }
+    }
+}
+
+// A GPU counts the splits that have ended in the workspace. Between two calls, others may write any part of it.
+static void a_used_workspace_serves_again(void **state) {
+    enum { BATCH = 3, KEYS = 2000 };
+    const int full[BATCH] = {KEYS, KEYS, KEYS};
+    const size_t overwritten_bytes[] = {0, 0, 1, 2, 1024, 0};
+    scenario s = {CASE_COLUMNS("", BATCH, 1, KEYS, 4, 2, 64), .type = AK_F16, .kv_lengths = full};
+    s.features = KV_LENGTHS | WORKSPACE;
+    ak_attention_args a = make_call(&memory, s, 1);
+    rng r = {1};
+    for (size_t n = 0; n < COUNT(overwritten_bytes); n++) {
+        char *aligned = (char *)a.workspace + -(uintptr_t)a.workspace % 256; // where the library starts
+        memset(aligned, 1, overwritten_bytes[n]);
+        for (int b = 0; b < BATCH; b++) ((int32_t *)a.kv_lengths.data)[b] = random_int(&r, KEYS / 2, KEYS);
+        attend(&a);
+        assert_true(worst_error(&memory, &a) <= 1);
+    }
+}
+
 static void dispatch_picks_the_decode_kernel(void **state) {
     EACH_FLOAT (type) {
         const ak_type caches[] = {CACHE_TYPES};
@@ -219,9 +272,12 @@ int main(void) {
         TEST(freed_pages),
         TEST(large_page_ids),
         TEST(a_sink_counts_once),
+        TEST(empty_splits_add_nothing),
         TEST(partial_results_keep_their_precision),
         TEST(a_huge_bias_does_not_swallow_the_sums),
         TEST(batch_mates_change_no_bit),
+        TEST(a_generous_page_table_changes_no_bit),
+        TEST(a_used_workspace_serves_again),
         TEST(dispatch_picks_the_decode_kernel),
         TEST(every_fp8_code_comes_through),
         TEST(queries_beyond_f16),

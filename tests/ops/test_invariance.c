@@ -179,7 +179,7 @@ static scenario random_scenario(rng *r) {
     if (random_chance(r, 10)) s.dropout = 0.3f;
     s.backward = random_chance(r, 15);
     if (!s.backward && !(s.features & PACKED_K) && random_chance(r, 30)) s.page_size = PICK(r, 1, 7, 16, 256);
-    if (s.page_size && random_chance(r, 30) && hides_pages()) s.hidden_percent = 20;
+    if (s.page_size && random_chance(r, 30)) s.hidden_percent = 20;
     return s;
 }
 

@@ -52,7 +52,7 @@ static void choose_options(rng *r, scenario *s) {
     if (random_chance(r, percent)) s->q_offset = random_int(r, -40, 40);
     if (random_chance(r, percent)) s->softcap = (float)random_int(r, 1, 30);
     if (!(s->features & PACKED_K) && random_chance(r, 30)) s->page_size = PICK(r, 1, 4, 7, 16, 16, 48, 256);
-    if (s->page_size && random_chance(r, 30) && hides_pages()) s->hidden_percent = PICK(r, 2, 30, 90);
+    if (s->page_size && random_chance(r, 30)) s->hidden_percent = PICK(r, 2, 30, 90);
     if (random_chance(r, percent + 10)) {
         s->q_block = PICK(r, 1, 7, 64, 128);
         s->kv_block = PICK(r, 16, 48, 64, 128);

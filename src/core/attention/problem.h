@@ -58,7 +58,7 @@ typedef struct ak_attention {
     ak_table page_table; // [batch][entry]
     int32_t pages;
     ak_divisor page_size;
-    const char *hidden_row; // zeros, which stand for each row of a page of -1. NULL where no such page is in use
+    const char *hidden_row; // zeros, which stand on the CPU for each row of a page of -1. NULL where none is in use
 
     float scale, softcap;
     ak_table bias_scale, alibi_slopes, sinks; // [head]
@@ -101,9 +101,13 @@ AK_INLINE int32_t ak_page_at(const ak_attention *p, int32_t b, int32_t entry) {
     return ak_clamp(ak_int_at(&p->page_table, b, entry, 0), 0, p->pages - 1);
 }
 
-// Whether key j lies in a page of -1.
+// Whether key j lies in a page of -1. GPU kernels find those in their loaders, and have no registers to ask twice.
 AK_INLINE bool ak_is_in_hidden_page(const ak_attention *p, int32_t b, int32_t j) {
+#if defined(__CUDACC__) || defined(__HIPCC__)
+    return false;
+#else
     return p->hidden_row && ak_int_at(&p->page_table, b, ak_divide(j, p->page_size), 0) < 0;
+#endif
 }
 
 // Row j of a sequence's k or v.

@@ -14,7 +14,7 @@ AK_INLINE float ak_rescale_factor(float max, float new_max) { return max == -INF
 
 // Split-KV leaves a partial row for each split: the unnormalised O, padded to 16 bytes, and then 16 bytes that begin
 // with its state.
-AK_INLINE int32_t ak_partial_floats(int32_t value_size) { return (value_size + 3) / 4 * 4 + 4; }
+AK_CONSTEXPR int32_t ak_partial_floats(int32_t value_size) { return (value_size + 3) / 4 * 4 + 4; }
 
 AK_INLINE ak_softmax_state *ak_partial_state(float *partial, int32_t value_size) {
     return (ak_softmax_state *)(partial + ak_partial_floats(value_size) - 4);

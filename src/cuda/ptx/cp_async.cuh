@@ -17,25 +17,21 @@ DEVICE void cp_async(void *to, const void *from, bool in_bounds) {
 #endif
 }
 
-// For data that is read only once, with a hint to prefetch into L2. It copies the first `bytes`, a multiple of 4, and
-// writes zeros after them. Without `predicate` it does nothing. Rows that are not aligned to cache lines go through L1,
-// which merges their requests.
-template <bool kLineAligned> DEVICE void cp_async_streaming(void *to, const void *from, int bytes, bool predicate) {
+// For data that is read only once, with a hint to prefetch into L2. It copies the first `bytes`, a multiple of 2, and
+// writes zeros after them. Without `predicate` it does nothing.
+DEVICE void cp_async_streaming(void *to, const void *from, int bytes, bool predicate = true) {
 #if AK_BEFORE_SM80
     if (!predicate) return;
-    for (int i = 0; i < 4; i++)
-        static_cast<uint32_t *>(to)[i] = 4 * i < bytes ? static_cast<const uint32_t *>(from)[i] : 0;
+    uint4 chunk = bytes == sizeof chunk ? *static_cast<const uint4 *>(from) : uint4{};
+    *static_cast<uint4 *>(to) = chunk;
+    if (bytes == sizeof chunk) return;
+    rolled_for (int i = 0; i < bytes / 2; i++) static_cast<uint16_t *>(to)[i] = static_cast<const uint16_t *>(from)[i];
 #else
-#define AK_PREDICATED_COPY(instruction)                                                                                \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p " instruction                                               \
-                 " [%0], [%1], 16, %2; }" ::"r"(smem_address(to)),                                                     \
-                 "l"(from), "r"(bytes), "r"(int{predicate})                                                            \
-                 : "memory")
-    if constexpr (kLineAligned)
-        AK_PREDICATED_COPY("cp.async.cg.shared.global.L2::256B");
-    else
-        AK_PREDICATED_COPY("cp.async.ca.shared.global.L2::128B");
-#undef AK_PREDICATED_COPY
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }" ::"r"(
+            smem_address(to)),
+        "l"(from), "r"(bytes), "r"(int{predicate})
+        : "memory");
 #endif
 }
 
@@ -46,12 +42,10 @@ DEVICE void cp_async_commit() {
 #endif
 }
 
-// Waits until at most the `pending` newest groups, 0 to 3, are in flight. The instruction takes only a constant.
+// Waits until at most the `pending` newest groups, 0 or 1, are in flight. The instruction takes only a constant.
 DEVICE void cp_async_wait(int pending) {
 #if !AK_BEFORE_SM80
-    asm volatile("cp.async.wait_group 3;" ::: "memory");
-    if (pending < 3) asm volatile("cp.async.wait_group 2;" ::: "memory");
-    if (pending < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
     if (pending < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
 #endif
 }
@@ -65,5 +59,8 @@ DEVICE void cp_async_wait_all() {
 
 // Fetches a line into L1, ahead of a plain load.
 DEVICE void prefetch(const void *address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+// The same into L2 alone.
+DEVICE void prefetch_l2(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 } // namespace ak

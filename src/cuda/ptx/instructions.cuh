@@ -5,6 +5,7 @@
 // The toolkit's <cuda/ptx> has a few of the wrappers, but including it adds seconds to the compile time of each file.
 #pragma once
 
+#include "cuda/ptx/atomic.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/ptx/math.cuh"

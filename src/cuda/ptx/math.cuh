@@ -36,6 +36,12 @@ DEVICE float unpack(int32_t type, uint16_t bits) {
     return type == AK_F16 ? __half2float(__ushort_as_half(bits)) : ak_from_bf16(bits);
 }
 
+// (x & mask) ^ flip as one lop3. Given two constants, the compiler would take two instructions.
+DEVICE uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t flip) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flip));
+    return x;
+}
+
 // sub.f16x2
 DEVICE uint32_t hsub2(uint32_t a, uint32_t b) {
     return bit_cast<uint32_t>(__hsub2(bit_cast<__half2>(a), bit_cast<__half2>(b)));

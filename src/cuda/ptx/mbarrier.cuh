@@ -24,6 +24,11 @@ struct Mbarrier {
                      : "memory");
     }
 
+    // Makes this phase also wait for this thread's cp.async copies so far. It does not count as an arrival.
+    DEVICE void track_cp_async() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(smem_address(this)) : "memory");
+    }
+
     // Waits until the phase of this parity has completed. The first phase has parity 0; on a new barrier, waiting for
     // parity 1 returns at once.
     DEVICE void wait(uint32_t parity) {

@@ -16,7 +16,10 @@ template <typename T> DEVICE T shfl_xor(T x, int lane_mask) { return __shfl_xor_
 // vote.sync.any
 DEVICE bool warp_any(bool x) { return __any_sync(kAllLanes, x); }
 
-// vote.sync.ballot: the lowest lane where x holds, or -1.
+// vote.sync.ballot: bit n is lane n's x.
+DEVICE uint64_t ballot(bool x) { return __ballot_sync(kAllLanes, x); }
+
+// The lowest lane where x holds, or -1.
 DEVICE int first_lane(bool x) { return __ffs(__ballot_sync(kAllLanes, x)) - 1; }
 
 // bar.warp.sync, which also orders the lanes' accesses to memory.

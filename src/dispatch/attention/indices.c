@@ -19,7 +19,7 @@ static const ak_varlen_names key_names = {
 };
 
 // Engines free the pages that lie before every query's window, so the entries of those are not checked.
-static ak_status check_pages(const ak_attention *p, int32_t b, int32_t lowest_page) {
+static ak_status check_pages(const ak_attention *p, int32_t b) {
     ak_sequence sequence = ak_sequence_at(p, b);
     if (!sequence.q.length) return AK_OK;
     ak_query_bounds bounds = ak_bounds_of_queries(p, &sequence, 0, sequence.q.length - 1);
@@ -29,8 +29,8 @@ static ak_status check_pages(const ak_attention *p, int32_t b, int32_t lowest_pa
     int32_t last_entry = (sequence.kv.length - 1) / p->page_size.value;
     for (int32_t entry = first_key / p->page_size.value; entry <= last_entry; entry++) {
         int32_t page = ak_int_at(&p->page_table, b, entry, 0);
-        AK_REQUIRE(page >= lowest_page && page < p->pages, "page_table[%d, %d] is %d; expected %d to %d", b, entry,
-                   page, lowest_page, p->pages - 1);
+        AK_REQUIRE(page >= -1 && page < p->pages, "page_table[%d, %d] is %d; expected -1 to %d", b, entry, page,
+                   p->pages - 1);
     }
     return AK_OK;
 }
@@ -46,8 +46,7 @@ static ak_status check_sequences(ak_attention p, ak_readback *readback) {
     AK_TRY(ak_check_varlen(&p.queries, p.batch, query_names));
     AK_TRY(ak_check_varlen(&p.keys, p.batch, key_names));
     if (!p.page_table.data) return AK_OK;
-    bool hides_pages = readback->context->backend == AK_BACKEND_CPU;
-    for (int32_t b = 0; b < p.batch; b++) AK_TRY(check_pages(&p, b, hides_pages ? -1 : 0));
+    for (int32_t b = 0; b < p.batch; b++) AK_TRY(check_pages(&p, b));
     return AK_OK;
 }
 

@@ -1,7 +1,7 @@
 // Iterates over the KV tiles that a work tile attends to, skipping the empty ones. A whole warp runs it together.
 #pragma once
 
-#include "gpu/attention/params.cuh"
+#include "gpu/attention/pages.cuh"
 
 namespace ak {
 
@@ -19,12 +19,19 @@ struct KeyRanges {
     }
 };
 
-// Why a tile is partial, so that its scores need masking. A full tile has neither bit.
+// Why a tile is partial, so that its scores need masking. A full tile has no bit.
 enum MaskReason {
     kPositionMask = 1, // it crosses the causal diagonal, a window's edge or the sequence's end
     kTensorMask = 2,   // the tile map, a splash mask or a layout flags it
     kAnyMask = kPositionMask | kTensorMask,
+    kPageMask = 4, // it touches a hidden page. Each kernel finds that out beside its loads, and not from KvIterator
+    kAllMaskReasons = kAnyMask | kPageMask,
 };
+
+// How many tiles of `tile_keys` keys have some key in the range.
+HOST_DEVICE int tiles_touched(ak_range keys, int tile_keys) {
+    return keys.begin < keys.end ? (keys.end - 1) / tile_keys - keys.begin / tile_keys + 1 : 0;
+}
 
 // Tiles start at multiples of kKeys. Without kAllOptions, only KeyRanges decide, and the tile flags are compiled out.
 template <int kKeys, bool kAllOptions> class KvIterator {
@@ -34,11 +41,9 @@ template <int kKeys, bool kAllOptions> class KvIterator {
     int mask;         // its MaskReasons
 
     DEVICE KvIterator(const AttentionParams &params, const WorkTile &work)
-        : KvIterator(params, work, KeyRanges::of(params.problem, work.sequence, work.token, work.valid_tokens()),
-                     {0, INT32_MAX}) {}
+        : KvIterator(params, work, KeyRanges::of(params.problem, work.sequence, work.token, work.valid_tokens())) {}
 
-    // Visits only the keys of one `split`.
-    DEVICE KvIterator(const AttentionParams &params, const WorkTile &work, KeyRanges ranges, ak_range split)
+    DEVICE KvIterator(const AttentionParams &params, const WorkTile &work, KeyRanges ranges)
         : visible(ranges.visible), unmasked(ranges.unmasked) {
         const ak_attention &p = params.problem;
         bool has_positions = ak_has_positions(&p);
@@ -50,8 +55,21 @@ template <int kKeys, bool kAllOptions> class KvIterator {
             ak_query_tile queries = work.query_tile(params.scheduler.heads.value);
             visible = ak_intersect(visible, ak_splash_visible_keys(&p.splash, queries));
         }
-        visible = ak_intersect(visible, split);
-        key = visible.begin < visible.end ? visible.begin / kKeys * kKeys - kKeys : visible.end;
+        rewind();
+    }
+
+    // Keeps one split's share of the tiles, before the first `advance`. Empty tiles do not count, so the splits are
+    // even however the others cluster.
+    DEVICE void narrow(const AttentionParams &params, const WorkTile &work, KeyShare share) {
+        if (share.is_whole() || visible.begin >= visible.end) return;
+        ak_range tiles = share.of(tiles_touched(visible, kKeys));
+        tiles = {visible.begin / kKeys + tiles.begin, visible.begin / kKeys + tiles.end};
+        if constexpr (kAllOptions) {
+            if (has_flags(params)) tiles = share_of_flagged_tiles(params, work, share);
+        }
+        auto first_key = [](int tile) { return static_cast<int>(ak_min64(int64_t{tile} * kKeys, INT32_MAX)); };
+        visible = ak_intersect(visible, {first_key(tiles.begin), first_key(tiles.end)});
+        rewind();
     }
 
     // Moves to the next tile that is not empty, which is the first on the first call. False when there is none.
@@ -60,8 +78,7 @@ template <int kKeys, bool kAllOptions> class KvIterator {
         key += kKeys;
         mask = 0;
         if constexpr (kAllOptions) {
-            bool has_flags = params.map.words || ak_is_sparse(&params.problem);
-            if (has_flags && !skip_empty_tiles(params, work)) return false;
+            if (has_flags(params) && !skip_empty_tiles(params, work)) return false;
         }
         bool at_edge = key < unmasked.begin || unmasked.end - key < kKeys;
         mask |= at_edge ? kPositionMask : 0;
@@ -79,6 +96,12 @@ template <int kKeys, bool kAllOptions> class KvIterator {
     uint32_t flags = 0;    // this lane's flag word
     int current_load = -1; // which kMaskTilesPerLoad mask tiles the warp holds
 
+    static DEVICE bool has_flags(const AttentionParams &params) {
+        return params.map.words || ak_is_sparse(&params.problem);
+    }
+
+    DEVICE void rewind() { key = visible.begin < visible.end ? visible.begin / kKeys * kKeys - kKeys : visible.end; }
+
     // Where tables give positions or limits, the lanes share out the queries and join their ranges.
     static DEVICE ak_range visible_by_tables(const ak_attention &p, const WorkTile &work) {
         ak_range range = {INT32_MAX, 0};
@@ -92,7 +115,7 @@ template <int kKeys, bool kAllOptions> class KvIterator {
     // A lane's word is the "or" over all the mask tiles and heads that the work tile's rows touch.
     DEVICE void load_flags(const AttentionParams &params, const WorkTile &work, int load) {
         const TileMap &map = params.map;
-        int word = load * kWarpSize + lane_id();
+        int word = load * kWarpSize + opaque(lane_id());
         int first_tile = map.query_tiles.first(work.sequence.index, work.sequence.q.start);
         int heads = map.heads > 1 ? params.scheduler.heads.value : 1;
         int first_head = map.heads > 1 ? work.head : 0;
@@ -110,6 +133,46 @@ template <int kKeys, bool kAllOptions> class KvIterator {
             flags = ak_intersect_flags(flags, ak_sparse_flags(&params.problem, queries, word));
         }
         current_load = load;
+    }
+
+    // This lane's word, reduced to one bit for each KV tile in the visible range that is not empty.
+    DEVICE uint32_t nonempty_tiles() const {
+        static_assert(kMaskTilesPerTile <= 2, "a KV tile's bit is the \"or\" of one or two mask tiles'");
+        int lane_first = current_load * kMaskTilesPerLoad + opaque(lane_id()) * kTilesPerWord;
+        auto bits_below = [&](int mask_tile) {
+            return static_cast<uint32_t>((uint64_t{1} << 2 * ak_clamp(mask_tile - lane_first, 0, kTilesPerWord)) - 1);
+        };
+        uint32_t in_range = bits_below((visible.end - 1) / kMaskTile + 1) & ~bits_below(visible.begin / kMaskTile);
+        uint32_t bits = flags & kVisibleBits & in_range;
+        return kMaskTilesPerTile == 1 ? bits : (bits | bits >> 2) & 0x11111111;
+    }
+
+    // The range of KV tiles that holds a share of those that are not empty. One pass over the flags counts them, and a
+    // second finds the two that bound the share.
+    DEVICE ak_range share_of_flagged_tiles(const AttentionParams &params, const WorkTile &work, KeyShare share) {
+        constexpr int kKeysPerLoad = kMaskTilesPerLoad * kMaskTile;
+        ak_range ranks = {-1, -1};
+        ak_range tiles = {INT32_MAX, INT32_MAX};
+        rolled_for (int pass = 0; pass < 2; pass++) {
+            int count = 0;
+            rolled_for (int load = visible.begin / kKeysPerLoad; load <= (visible.end - 1) / kKeysPerLoad; load++) {
+                if (load != current_load) load_flags(params, work, load);
+                uint32_t bits = nonempty_tiles();
+                int through_lane = count + warp_prefix_sum(__popc(bits));
+                int rank = through_lane - __popc(bits);
+                count = shfl(through_lane, kWarpSize - 1);
+                if (ranks.end < rank || ranks.begin >= through_lane) bits = 0;
+                rolled_for (; bits; bits &= bits - 1) {
+                    int mask_tile =
+                        load * kMaskTilesPerLoad + opaque(lane_id()) * kTilesPerWord + (__ffs(bits) - 1) / 2;
+                    if (rank == ranks.begin) tiles.begin = mask_tile / kMaskTilesPerTile;
+                    if (rank == ranks.end) tiles.end = mask_tile / kMaskTilesPerTile;
+                    rank++;
+                }
+            }
+            ranks = share.of(count);
+        }
+        return {warp_min(tiles.begin), warp_min(tiles.end)};
     }
 
     // Moves `key` on to the first tile, from the present one, in which some mask tile is visible.

@@ -1,7 +1,7 @@
 // The parameters that all forward attention kernels share.
 #pragma once
 
-#include "gpu/attention/scheduler.cuh"
+#include "gpu/attention/split/plan.cuh"
 #include "gpu/attention/tile_map.cuh"
 
 namespace ak {
@@ -11,6 +11,8 @@ struct AttentionParams {
     TileMap map;
     int32_t decode_tokens; // sequences of up to so many queries go to the decode kernel; 0 for none
     TileScheduler scheduler;
+    ak_table hiding_pages; // the call's page table, which still hides keys once they are converted to a dense copy
+    SplitPlan plan;        // of a prefill kernel
 
     // Finds a prefill kernel's work tile. False where there is nothing to do.
     DEVICE bool locate(int index, WorkTile &work) const {

@@ -14,11 +14,23 @@ namespace {
 // The tokens whose rows, with a GQA group packed in, fill one MMA's 16.
 int tokens_in_one_mma(const ak_attention &p) { return ak_clamp(16 / p.group, 1, p.queries.max_length); }
 
-// Past 32 rows the GEMMs are the limit, and prefill has faster ones, if it can fill the GPU without splitting keys.
+bool has_prefill_that_can_decode(const ak_device &device) {
+    for (int n = 0; ak_kernel_at(prefill_kernels(), n); n++) {
+        const ak_kernel *entry = ak_kernel_at(prefill_kernels(), n);
+        if (ak_can_run(&device, entry)) return host_of<PrefillKernel>(entry).can_decode;
+    }
+    return false;
+}
+
+// Past 32 rows the GEMMs are the limit, and prefill has faster ones. Planning its splits takes some microseconds more.
 bool prefill_is_faster(const ak_device &device, const ak_attention &p) {
+    constexpr int64_t kMinKeysPerSm = 1024;
     bool compute_bound = int64_t{p.queries.max_length} * p.group > 32;
-    bool fills_gpu = int64_t{p.batch} * p.kv_heads >= device.processors;
-    return compute_bound && fills_gpu && p.head_size <= 256 && p.k.type == p.compute_type && !p.keys.lengths.data;
+    int64_t kv_heads = int64_t{p.batch} * p.kv_heads;
+    bool is_long = p.keys.max_length >= kMinKeysPerSm * device.processors / ak_max64(kv_heads, 1);
+    bool fills_gpu = kv_heads >= device.processors && !p.keys.lengths.data;
+    if (!compute_bound || p.head_size > 256 || p.k.type != p.compute_type) return false;
+    return fills_gpu || (is_long && p.compute_type != AK_F32 && has_prefill_that_can_decode(device));
 }
 
 // Whether the shapes may send some sequence to prefill. Once true, it stays so as the batch or a length grows.
@@ -55,15 +67,17 @@ const DecodeKernel *first_decode_kernel(const ak_device &device, const ak_attent
 Conversion conversion_for(const ak_device &device, const ak_attention &p, const PrefillKernel &kernel,
                           Workspace &workspace) {
     if (!may_prefill(device, p)) return {p};
-    return Conversion::of(device, p, kernel.needs_converted_q, workspace);
+    return Conversion::of(device, p, {kernel.needs_converted_q, kernel.converts_in_loader(p)}, workspace);
 }
 
-// The workspace is [tile flags][decode's][converted inputs][prefill's]. Without `memory` it only finds the size.
+// The workspace is [tile flags][decode's][converted inputs][the plan, or prefill's]. Without `memory` it only finds the
+// size.
 struct Route {
     AttentionParams params = {};
     const DecodeKernel *decode;
     const PrefillKernel *prefill;
     Conversion conversion = {};
+    SplitPlan plan = {};
     char *decode_workspace = nullptr;
     char *prefill_workspace = nullptr;
     int64_t workspace_bytes;
@@ -74,6 +88,7 @@ struct Route {
         : decode(decode), prefill(prefill) {
         Workspace workspace = {memory};
         params.problem = p;
+        params.hiding_pages = p.page_table;
         params.map = reserve_tile_flags(params.problem, workspace);
         if (decode) {
             params.decode_tokens = decode_tokens(device, p);
@@ -81,25 +96,46 @@ struct Route {
         }
         if (prefill) {
             conversion = conversion_for(device, params.problem, *prefill, workspace);
-            prefill_workspace = workspace.take(prefill->prefill_workspace(device, conversion.converted));
+            if (may_prefill(device, p) && SplitPlan::pays(device, p, prefill->tile_rows))
+                plan = SplitPlan::of(device, p, prefill->tile_rows, workspace);
+            else
+                prefill_workspace = workspace.take(prefill->prefill_workspace(device, conversion.converted));
         }
         workspace_bytes = workspace.bytes;
     }
 
     ak_status launch(ak_call call) const {
         AK_TRY(fill_tile_flags(call, params.problem, params.map));
-        if (prefill) {
-            AK_TRY(conversion.launch(call, params.problem, params.decode_tokens));
-            call.workspace = prefill_workspace;
-            AK_TRY(prefill->launch_prefill(call, {conversion.converted, params.map, params.decode_tokens}));
-        }
+        if (prefill) AK_TRY(launch_prefill(call));
         call.workspace = decode_workspace;
         return decode ? decode->launch_decode(call, params) : AK_OK;
     }
+
+    ak_status launch_prefill(ak_call call) const {
+        AttentionParams converted = params;
+        converted.problem = conversion.converted;
+        converted.scheduler = TileScheduler::of(converted.problem, prefill->tile_rows, call.device->l2_bytes);
+        converted.plan = plan;
+        AK_TRY(check_cta_count(converted.scheduler.work_tiles, call.error));
+
+        AK_TRY(conversion.launch(call, params.problem, params.decode_tokens));
+        if (plan.queues) AK_TRY(launch_planning(call, converted));
+        call.workspace = prefill_workspace;
+        AK_TRY(prefill->launch_prefill(call, converted));
+        return plan.queues ? launch_planned_combine(call, converted) : AK_OK;
+    }
 };
 
+// Whether a prefill kernel takes the short sequences of a mixed batch too. A compressed cache is better read as it is.
+bool takes_all_sequences(const ak_device &device, const ak_attention &p, const PrefillKernel &kernel) {
+    bool has_plain_cache = p.k.type == kernel.type && p.v.type == kernel.type;
+    return kernel.can_decode && has_plain_cache && may_prefill(device, p) &&
+           SplitPlan::pays(device, p, kernel.tile_rows);
+}
+
 Route prefill_route(const ak_device &device, const ak_attention &p, const PrefillKernel &kernel, char *memory) {
-    return Route(device, p, first_decode_kernel(device, p, decode_tokens(device, p)), &kernel, memory);
+    int tokens = takes_all_sequences(device, p, kernel) ? 0 : decode_tokens(device, p);
+    return Route(device, p, first_decode_kernel(device, p, tokens), &kernel, memory);
 }
 
 } // namespace
@@ -142,16 +178,20 @@ int64_t attention_workspace_bound(const ak_device &device, const ak_attention &p
         workspace.take(decode_workspace_bound(device, p, tokens));
     }
 
-    bool converts_q = false;
+    ConversionNeeds needs = {};
     int64_t prefill_bytes = 0;
     for (int n = 0; ak_kernel_at(prefill_kernels(), n); n++) {
         const ak_kernel *entry = ak_kernel_at(prefill_kernels(), n);
         if (!ak_can_run(&device, entry)) continue;
         const PrefillKernel &kernel = host_of<PrefillKernel>(entry);
-        converts_q |= kernel.needs_converted_q;
+        needs.q |= kernel.needs_converted_q;
+        needs.keeps_bits |= kernel.has_converting_loader;
         prefill_bytes = ak_max64(prefill_bytes, kernel.prefill_workspace_bound(device, p));
     }
-    if (may_prefill(device, p)) workspace.take(Conversion::workspace_bound(device, p, converts_q));
+    if (may_prefill(device, p)) {
+        workspace.take(Conversion::workspace_bound(device, p, needs));
+        workspace.take(SplitPlan::workspace_bound(device, p));
+    }
     workspace.take(prefill_bytes);
     return workspace.bytes;
 }

@@ -1,5 +1,6 @@
 // The two kinds of forward attention kernel, and how a call is shared between them. Sequences of a few queries go to a
-// decode kernel and the others to a prefill kernel, so a server's mixed batch launches one of each.
+// decode kernel and the others to a prefill kernel. So a server's mixed batch launches one of each, unless the prefill
+// kernel can take it all.
 //
 // A kernel derives from one of these structs and implements its virtual functions. The others are what the registry
 // calls: they add the steps that all kernels of the kind need.
@@ -27,13 +28,19 @@ struct DecodeKernel : HostKernel<ak_attention> {
 // The kernel is given the problem after its inputs' conversion (prefill/conversion.cuh).
 struct PrefillKernel : HostKernel<ak_attention> {
     int32_t type = AK_NONE; // of its GEMMs' operands
+    int tile_rows = 0;
     bool needs_converted_q = false;
+    bool has_converting_loader = false;
+    bool can_decode = false; // with a plan, it serves a mixed batch's short sequences as fast as a decode kernel
 
     virtual const char *why_not_prefill(const ak_device &device, const ak_attention &p) const = 0;
+    // Whether its loader gives the same bits from this K and V as it would from converted copies.
+    virtual bool converts_in_loader(const ak_attention &) const { return false; }
+    // For a call without a plan.
     virtual int64_t prefill_workspace(const ak_device &, const ak_attention &) const { return 0; }
     // As ak_operator's workspace_bound.
     virtual int64_t prefill_workspace_bound(const ak_device &, const ak_attention &) const { return 0; }
-    // The tile flags are filled, and params.scheduler is unset.
+    // The tile flags are filled, and params.scheduler is set. With a plan, it follows the planning kernel at once.
     virtual ak_status launch_prefill(const ak_call &call, const AttentionParams &params) const = 0;
 
     const char *why_not(const ak_device &device, const ak_attention &p) const;

@@ -37,22 +37,27 @@ struct ScoreScale {
 template <int kFragments> class ScoreMod {
   public:
     using Scores = AccFragment[kFragments];
+    using Hidden = HiddenKeys<16 * kFragments>;
 
-    // `first_row` is the warp's first in the work tile, and `key` the tile's first.
-    DEVICE ScoreMod(const AttentionParams &params, const WorkTile &work, int first_row, int key)
-        : params(params), p(params.problem), work(work), first_row(first_row), key(key) {}
+    // `first_row` is the warp's first in the work tile, and `key` the tile's first. `hidden` is read under kPageMask.
+    DEVICE ScoreMod(const AttentionParams &params, const WorkTile &work, int first_row, int key,
+                    const Hidden *hidden = nullptr)
+        : params(params), p(params.problem), work(work), first_row(first_row), key(key), hidden(hidden) {}
 
     // `mask` holds the tile's MaskReasons. It calls free_registers() before it reads any tensor, which takes many.
-    template <bool kAllOptions, bool kExact = false, typename FreeRegisters>
-    DEVICE ScoreScale apply(Scores &scores, int mask, FreeRegisters free_registers) const {
+    template <bool kAllOptions, typename FreeRegisters>
+    DEVICE ScoreScale apply(Scores &scores, int mask, FreeRegisters free_registers, bool is_precise = false) const {
         if constexpr (kAllOptions) {
-            ScoreScale scale = scale_and_cap<kExact>(scores, mask);
+            ScoreScale scale = scale_and_cap(scores, mask, is_precise);
             if (p.alibi_slopes.data && !p.kv_tables.positions.data) add_alibi(scores);
             free_registers(); // on every path, or ptxas counts those registers as still in use
             if (mask || (p.alibi_slopes.data && p.kv_tables.positions.data)) apply_masks(scores, mask);
             return scale;
         } else {
-            if (mask) mask_by_position<false>(scores);
+            if (mask) {
+                if (mask & kPageMask) mask_hidden_pages(scores);
+                mask_by_position<false>(scores);
+            }
             return {p.scale, false};
         }
     }
@@ -79,6 +84,7 @@ template <int kFragments> class ScoreMod {
     const ak_attention &p;
     const WorkTile &work;
     int first_row, key;
+    const Hidden *hidden;
 
     // Rows past the sequence's length come out as zeros anyway, so they borrow the mask of its last query.
     DEVICE QueryRow warp_row(int row) const {
@@ -101,18 +107,19 @@ template <int kFragments> class ScoreMod {
 
     // ---- Scale, softcap and ALiBi ----
 
-    template <bool kExact> DEVICE ScoreScale scale_and_cap(Scores &scores, int mask) const {
+    DEVICE ScoreScale scale_and_cap(Scores &scores, int mask, bool is_precise) const {
         float scale = p.scale * ak_kv_scale(&p.k_scale, work.sequence.index, work.kv_head);
         float factor = p.softcap != 0 ? p.softcap : scale;
         if (p.softcap != 0) {
             float inner = scale / p.softcap;
-            for_each_element(scores, [&](float &s, int, int) { s = kExact ? tanhf(s * inner) : fast_tanh(s * inner); });
+            for_each_element(scores,
+                             [&](float &s, int, int) { s = is_precise ? tanhf(s * inner) : fast_tanh(s * inner); });
         }
         // The last factor can wait for the softmax unless something is to be added to the scores.
         bool adds_bias = p.alibi_slopes.data || (mask & kTensorMask && p.bias.data);
-        if (!kExact && factor > kMinDeferredScale && !adds_bias) return {factor, false};
+        if (!is_precise && factor > kMinDeferredScale && !adds_bias) return {factor, false};
         for_each_element(scores, [&](float &s, int, int) { s *= factor; });
-        return {1, true, kExact ? 0 : kMaxFusedScore};
+        return {1, true, is_precise ? 0 : kMaxFusedScore};
     }
 
     // Where a key's position is its index.
@@ -129,6 +136,7 @@ template <int kFragments> class ScoreMod {
     // ---- Masks ----
 
     DEVICE void apply_masks(Scores &scores, int mask) const {
+        if (mask & kPageMask) mask_hidden_pages(scores);
         if (mask & kTensorMask && ak_is_sparse(&p)) mask_sparse(scores);
         if (p.kv_tables.positions.data || (mask & kTensorMask && !has_dense_key_axis())) {
             apply_element_by_element(scores);
@@ -154,6 +162,12 @@ template <int kFragments> class ScoreMod {
         for_each_element(scores, [&](float &s, int r, int step) { s = step < end[r] ? s : -INFINITY; });
         if (warp_any(masks_left))
             for_each_element(scores, [&](float &s, int r, int step) { s = step >= begin[r] ? s : -INFINITY; });
+    }
+
+    DEVICE void mask_hidden_pages(Scores &scores) const {
+        for_each_element(scores, [&](float &s, int, int step) {
+            s = hidden->words[step / 32] >> AccFragment::first_column() >> step % 32 & 1 ? -INFINITY : s;
+        });
     }
 
     // Each lane looks up the 64 bits of one row of one mask tile, and shuffles spread them.

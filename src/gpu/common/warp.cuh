@@ -26,9 +26,10 @@ DEVICE float warp_sum(float x) {
 
 // The sum over this lane and the lower ones.
 template <typename T> DEVICE T warp_prefix_sum(T x) {
+    int lane = opaque(lane_id()); // or a loop around the call would keep each distance's lane in a register
     unrolled_for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        T lower = shfl(x, (lane_id() - distance) & (kWarpSize - 1));
-        x += lane_id() >= distance ? lower : 0;
+        T lower = shfl(x, (lane - distance) & (kWarpSize - 1));
+        x += lane >= distance ? lower : 0;
     }
     return x;
 }

@@ -18,6 +18,9 @@ struct DefaultTile {
     // A plain kernel knows a scale, lengths, causality, windows, chunks and pages. This adds softcap, ALiBi, a bias,
     // and masks from tensors: segments, positions, splash masks and layouts.
     static constexpr bool kAllOptions = false;
+    // Whether a plain kernel has GatherLoader, as those with the options do. Its mere presence makes ptxas schedule the
+    // consumers' main loop 5% worse.
+    static constexpr bool kGathers = false;
 };
 
 // With the options, ScoreMod needs more registers, and a KV tile must be whole mask tiles of 64 keys.
@@ -38,6 +41,10 @@ struct Head64Options : DefaultTile {
 struct Head128 : DefaultTile {
     static constexpr int kHeadSize = 128, kValueSize = 128;
     static constexpr int kEarlyFragments = 4;
+};
+
+struct Head128Gather : Head128 {
+    static constexpr bool kGathers = true;
 };
 
 struct Head128Options : DefaultTile {
@@ -75,6 +82,7 @@ template <typename Type, typename Tile> struct PrefillConfig : Tile {
     static constexpr int kTileM = Tile::kConsumers * kWgmmaRows;
     static constexpr int kWarpgroups = Tile::kConsumers + 1; // the first is the producer
     static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
+    static constexpr bool kHasGatherLoader = Tile::kGathers || Tile::kAllOptions;
     static constexpr int kStepStages = 8; // how far the scheduler warp may run ahead
 
     // Threads start with equal shares of the registers. The producer then gives the consumers most of its own.
@@ -89,13 +97,15 @@ template <typename Type, typename Tile> struct PrefillConfig : Tile {
         SwizzledTile<Tile::kTileN, Tile::kHeadSize> k[Tile::kKvStages];
         SwizzledTile<Tile::kTileN, Tile::kValueSize> v[Tile::kKvStages];
         Step steps[kStepStages];
-        WorkTile scheduler_work; // the scheduler warp's current tile, for which it has no registers
+        HiddenKeys<Tile::kTileN> hidden[kStepStages]; // of the steps with kPageMask
+        CurrentSplit current;
 
         Pipeline<kStepStages> step_pipeline;
         Pipeline<Tile::kQStages> q_pipeline;              // its items are work tiles
         Pipeline<Tile::kKvStages> k_pipeline, v_pipeline; // theirs are steps
 
         DEVICE Step &step(uint32_t n) { return steps[step_pipeline.stage(n)]; }
+        DEVICE auto &hidden_keys(uint32_t n) { return hidden[step_pipeline.stage(n)]; }
 
         // Returns the step's StepFlags.
         DEVICE uint32_t wait_for_step(uint32_t n) {

@@ -38,6 +38,7 @@ template <typename Config> class Consumer {
                 smem.q_pipeline.consumer_wait(q_item);
             }
             smem.k_pipeline.consumer_wait(n);
+            fence_gathered_tiles(n);
 
             // S(n) = Q K^T, and O += P(n-1) V
             ping_pong.wait_turn();
@@ -52,7 +53,7 @@ template <typename Config> class Consumer {
 
             // P(n) = exp(S(n) - row_max). Either path waits for P V and releases V(n-1).
             bool only_scaled = !(Config::kAllOptions && params.modifies_all_scores);
-            bool speculates = !(flags & (kFirstStep | kAnyMask)) && only_scaled;
+            bool speculates = !(flags & (kFirstStep | kAllMaskReasons)) && only_scaled;
             if (!speculates || !try_softmax_without_max(n)) softmax_with_max(n, flags, speculates);
             smem.step_pipeline.consumer_release_if(n > 0, n - 1); // only now, since the epilogue reads its work tile
 
@@ -62,6 +63,7 @@ template <typename Config> class Consumer {
         }
 
         // The last P V, and the last work tile's epilogue.
+        fence_gathered_tiles(n);
         ping_pong.wait_turn();
         issue_pv(n - 1, previous_flags);
         if (!ping_pong.is_last()) ping_pong.pass_turn();
@@ -92,6 +94,14 @@ template <typename Config> class Consumer {
     DEVICE int first_row() const { return 16 * (Config::kAllOptions ? warp : warp_id() - kWarpsPerWarpgroup); }
 
     // ---- GEMMs ----
+
+    // GatherLoader writes K(n) and V(n-1) as any thread does, and wgmma sees that only after a fence. It is slow, and
+    // so comes before this warpgroup's turn.
+    DEVICE void fence_gathered_tiles(uint32_t n) {
+        if (!Config::kHasGatherLoader || !(params.gathers_k || params.gathers_v)) return;
+        if (n > 0) smem.v_pipeline.consumer_wait(n - 1);
+        fence_proxy_async();
+    }
 
     DEVICE void issue_qk(uint32_t n) {
         constexpr bool kTransposed = false; // K is [key][channel]
@@ -168,9 +178,9 @@ template <typename Config> class Consumer {
 
         // Masks from tensors need the registers of the previous P, which are free once P V has read them.
         auto wait_until_p_is_dead = [&] { wgmma_wait<0>(out); };
-        ScoreMod<kKeyFragments> score_mod(params, step.work, first_row(), step.key);
+        ScoreMod<kKeyFragments> score_mod(params, step.work, first_row(), step.key, &smem.hidden_keys(n));
         ScoreScale score_scale =
-            score_mod.template apply<Config::kAllOptions>(scores, flags & kAnyMask, wait_until_p_is_dead);
+            score_mod.template apply<Config::kAllOptions>(scores, flags & kAllMaskReasons, wait_until_p_is_dead);
         Rescale rescale = softmax.update(scores, score_scale); // S becomes P, in place
 
         wait_for_pv(n);
@@ -184,7 +194,8 @@ template <typename Config> class Consumer {
     DEVICE void epilogue(const OnlineSoftmax &finished, uint32_t n) {
         constexpr int kFirstChannel = 0;
         constexpr bool kAligned = true;
-        store_output(out, finished, params, smem.step(n).work, first_row(), kFirstChannel, kAligned);
+        const SplitWork &work = smem.step(n).work;
+        store_output(out, finished, params, work, first_row(), kFirstChannel, kAligned, work.partial_row);
     }
 };
 

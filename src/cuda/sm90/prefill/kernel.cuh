@@ -13,6 +13,7 @@
 #pragma once
 
 #include "cuda/sm90/prefill/consumer.cuh"
+#include "cuda/sm90/prefill/gather_loader.cuh"
 #include "cuda/sm90/prefill/loader.cuh"
 
 namespace ak::sm90 {
@@ -24,11 +25,12 @@ template <typename Config> DEVICE void run_scheduler(const PrefillParams &params
     uint32_t n = 0;
     auto emit = [&](uint32_t flags, int key, ak_range visible) {
         smem.step_pipeline.producer_acquire(n);
-        if (lane_id() == 0) smem.step(n) = {flags, key, visible, smem.scheduler_work};
+        if (flags & kPageMask) smem.hidden_keys(n).find(params, smem.current.work, key);
+        if (lane_id() == 0) smem.step(n) = {flags, key, visible, smem.current.work};
         smem.step_pipeline.producer_commit(n, 0); // no TMA bytes to wait for
         n++;
     };
-    for_each_step<Config::kTileN, Config::kAllOptions>(params, params.tile_counter, smem.scheduler_work, emit);
+    for_each_step<Config::kTileN, Config::kAllOptions>(params, params.tile_counter, smem.current, emit);
 }
 
 // Calls load(n, step) for each step.
@@ -46,9 +48,14 @@ template <typename Config> DEVICE void run_q_loader(const PrefillParams &params,
     uint32_t q_item = 0;
     prefetch_tma_descriptor(params.q);
     follow_steps(smem, [&](uint32_t, const Step &step) {
-        if (!(step.flags & kFirstStep)) return;
-        loader.load_q(q_item, params.q, step.work);
-        q_item++;
+        if (step.flags & kFirstStep) loader.load_q(q_item++, params.q, step.work);
+        // This warp has time to spare, and runs ahead of the other two.
+        if constexpr (Config::kAllOptions) {
+            const ak_attention &p = params.problem;
+            constexpr int32_t kComputeType = kType<typename Config::T>;
+            if (p.k.type != kComputeType) GatherLoader<Config>::prefetch_kv(params, p.k, p.head_size, step);
+            if (p.v.type != kComputeType) GatherLoader<Config>::prefetch_kv(params, p.v, p.value_size, step);
+        }
     });
 }
 
@@ -59,6 +66,14 @@ DEVICE void run_kv_loader(const PrefillParams &params, typename Config::Smem &sm
     Loader v_loader = {params, smem.v_pipeline, reinterpret_cast<char *>(smem.v), Config::kValueSize / kSwizzleColumns};
     // The warp chooses by value, so that K and V share one copy of the loop and the loader stays in registers.
     Loader loader = loads_k ? Loader{k_loader} : Loader{v_loader};
+    if (Config::kHasGatherLoader && (loads_k ? params.gathers_k : params.gathers_v)) {
+        const ak_attention &p = params.problem;
+        GatherLoader<Config> gather = {params, loader.pipeline, loader.stages, loader.column_blocks};
+        const ak_rows &cache = loads_k ? p.k : p.v;
+        int size = loads_k ? p.head_size : p.value_size;
+        follow_steps(smem, [&](uint32_t n, const Step &step) { gather.load_kv(n, cache, size, step); });
+        return;
+    }
     const KvDescriptors &descriptors = loads_k ? params.k : params.v;
     prefetch_tma_descriptor(descriptors.boxes);
     follow_steps(smem, [&](uint32_t n, const Step &step) { loader.load_kv(n, descriptors, step, params.box_rows); });

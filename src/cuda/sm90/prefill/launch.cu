@@ -7,11 +7,22 @@ namespace ak::sm90 {
 namespace {
 
 constexpr int64_t kCounterBytes = sizeof(uint32_t);
+constexpr int kMinBoxRows = 16; // TMA takes too long to start the copies of smaller boxes
 
 bool suits_tma(const ak_rows &rows, int size, int32_t type) {
     constexpr int kStrideBits = 40; // of a descriptor
     return is_direct(rows, size, type) &&
            (rows.batch_stride | rows.token_stride | rows.head_stride) >> kStrideBits == 0;
+}
+
+// Whether GatherLoader can convert these rows.
+bool is_convertible(const ak_rows &rows, int size) {
+    int alignment = ak_is_quantised(rows.type) ? 2 : 16;
+    return can_convert(rows.type) && address_bits(rows) % alignment == 0 && size % 16 == 0;
+}
+
+int box_rows_of(const ak_attention &p, int tile_keys) {
+    return p.page_table.data ? ak_gcd(p.page_size.value, tile_keys) : tile_keys;
 }
 
 // A TmaTensor lists its axes from the innermost out, and has no stride for the first.
@@ -63,10 +74,29 @@ const char *HopperPrefill::why_not_prefill(const ak_device &, const ak_attention
     if (!all_options && needs_all_options(p)) return "it needs a kernel with all options";
     if (p.dropout.threshold) return "this kernel has no dropout";
     if (!p.keys.max_length) return "it has no keys for TMA to describe";
-    if (!suits_tma(p.q, p.head_size, type) || !suits_tma(p.k, p.head_size, type) || !suits_tma(p.v, p.value_size, type))
+    bool loads_kv = (suits_tma(p.k, p.head_size, type) && suits_tma(p.v, p.value_size, type)) || converts_in_loader(p);
+    if (!suits_tma(p.q, p.head_size, type) || !loads_kv)
         return "TMA needs q, k and v of the compute type, in rows aligned to 16 bytes";
+    // With batch_invariant, the page size must not choose between kernels that round differently.
+    bool may_leave_to_gather = !p.batch_invariant && (gathers(p, p.k) || gathers(p, p.v));
+    if (!has_gather_loader && may_leave_to_gather) return "its pages are too small for TMA";
     if (!is_aligned(p.out, p.value_size)) return "the rows of out are not aligned to 16 bytes";
     return nullptr;
+}
+
+bool HopperPrefill::gathers(const ak_attention &p, const ak_rows &cache) const {
+    if (cache.type != type) return true;
+    // GatherLoader counts 16-byte chunks in 32 bits.
+    bool is_in_range = (p.pages * cache.batch_stride + p.page_size.value * cache.token_stride) / 16 < UINT32_MAX;
+    return box_rows_of(p, tile_keys) < kMinBoxRows && is_in_range;
+}
+
+// Only the kernels with all options have the registers for it.
+bool HopperPrefill::converts_in_loader(const ak_attention &p) const {
+    auto loads = [&](const ak_rows &rows, int size) {
+        return suits_tma(rows, size, type) || is_convertible(rows, size);
+    };
+    return has_converting_loader && loads(p.k, p.head_size) && loads(p.v, p.value_size);
 }
 
 int64_t HopperPrefill::prefill_workspace(const ak_device &device, const ak_attention &p) const {
@@ -79,19 +109,21 @@ ak_status HopperPrefill::launch_prefill(const ak_call &call, const AttentionPara
     const ak_attention &p = common.problem;
     const ak_device &device = *call.device;
     PrefillParams params = {common};
-    params.scheduler = TileScheduler::of(p, tile_rows, device.l2_bytes);
-    params.box_rows = p.page_table.data ? ak_gcd(p.page_size.value, tile_keys) : tile_keys;
+    params.box_rows = box_rows_of(p, tile_keys);
     params.modifies_all_scores = modifies_all_scores(p);
-    AK_TRY(check_cta_count(params.scheduler.work_tiles, call.error));
+    params.gathers_k = has_gather_loader && gathers(p, p.k);
+    params.gathers_v = has_gather_loader && gathers(p, p.v);
     AK_TRY(encode_tma_descriptor(params.q, "q", q_tensor(p, params.scheduler), call.error));
-    AK_TRY(encode_kv(params.k, "k", p, p.k, p.head_size, params.box_rows, call.error));
-    AK_TRY(encode_kv(params.v, "v", p, p.v, p.value_size, params.box_rows, call.error));
-    if (schedules_dynamically(device, p, params.scheduler)) {
+    if (!params.gathers_k) AK_TRY(encode_kv(params.k, "k", p, p.k, p.head_size, params.box_rows, call.error));
+    if (!params.gathers_v) AK_TRY(encode_kv(params.v, "v", p, p.v, p.value_size, params.box_rows, call.error));
+    if (!params.plan.queues && schedules_dynamically(device, p, params.scheduler)) {
         params.tile_counter = reinterpret_cast<uint32_t *>(call.workspace);
         AK_TRY(zero_async(call, params.tile_counter, kCounterBytes));
     }
-    int64_t ctas = ak_min64(params.scheduler.work_tiles, device.processors);
-    return ak::launch(call, function, {ctas, threads, smem_bytes}, params);
+    int64_t items = params.plan.queues ? params.plan.max_items : params.scheduler.work_tiles;
+    LaunchConfig config = {ak_min64(items, device.processors), threads, smem_bytes};
+    config.dependent_launch = params.plan.queues;
+    return ak::launch(call, function, config, params);
 }
 
 ak_status HopperPrefill::load(const ak_device &, ak_error *error) const {

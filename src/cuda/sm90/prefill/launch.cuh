@@ -9,16 +9,18 @@ namespace ak::sm90 {
 struct HopperPrefill final : PrefillKernel {
     void (*function)(PrefillParams) = nullptr;
     bool all_options = false;
+    bool has_gather_loader = false;
     int head_size = 0;
     int value_size = 0;
-    int tile_rows = 0;
     int tile_keys = 0;
     int threads = 0;
 
     const char *why_not_prefill(const ak_device &device, const ak_attention &p) const override;
+    bool converts_in_loader(const ak_attention &p) const override;
     int64_t prefill_workspace(const ak_device &device, const ak_attention &p) const override;
     int64_t prefill_workspace_bound(const ak_device &device, const ak_attention &p) const override;
     ak_status launch_prefill(const ak_call &call, const AttentionParams &params) const override;
+    bool gathers(const ak_attention &p, const ak_rows &cache) const;
     ak_status load(const ak_device &device, ak_error *error) const;
 };
 
@@ -29,8 +31,11 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
     kernel.smem_bytes = sizeof(typename Config::Smem);
     kernel.type = kType<typename Config::T>;
     kernel.needs_converted_q = true; // TMA cannot convert, so an earlier kernel must
+    kernel.has_converting_loader = Config::kAllOptions;
+    kernel.can_decode = true;
     kernel.function = prefill_kernel<Config>;
     kernel.all_options = Config::kAllOptions;
+    kernel.has_gather_loader = Config::kHasGatherLoader;
     kernel.head_size = Config::kHeadSize;
     kernel.value_size = Config::kValueSize;
     kernel.tile_rows = Config::kTileM;
@@ -39,13 +44,14 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
     return kernel;
 }
 
-// A head size's plain kernel, and then the one with all options.
-#define AK_HOPPER_PREFILL(T, size)                                                                                     \
-    hopper_prefill<PrefillConfig<T, Head##size>>("cuda-hopper-" #T "-d" #size),                                        \
-        hopper_prefill<PrefillConfig<T, Head##size##Options>>("cuda-hopper-" #T "-d" #size "-options")
+#define AK_HOPPER_PREFILL(T, Tile, name) hopper_prefill<PrefillConfig<T, Tile>>("cuda-hopper-" #T "-" name)
 
-// The narrowest first.
+// The narrowest first, and plain before with options.
 #define AK_HOPPER_PREFILLS(T)                                                                                          \
-    AK_HOPPER_PREFILL(T, 64), AK_HOPPER_PREFILL(T, 128), AK_HOPPER_PREFILL(T, 192), AK_HOPPER_PREFILL(T, 256)
+    AK_HOPPER_PREFILL(T, Head64, "d64"), AK_HOPPER_PREFILL(T, Head64Options, "d64-options"),                           \
+        AK_HOPPER_PREFILL(T, Head128, "d128"), AK_HOPPER_PREFILL(T, Head128Gather, "d128-gather"),                     \
+        AK_HOPPER_PREFILL(T, Head128Options, "d128-options"), AK_HOPPER_PREFILL(T, Head192, "d192"),                   \
+        AK_HOPPER_PREFILL(T, Head192Options, "d192-options"), AK_HOPPER_PREFILL(T, Head256, "d256"),                   \
+        AK_HOPPER_PREFILL(T, Head256Options, "d256-options")
 
 } // namespace ak::sm90

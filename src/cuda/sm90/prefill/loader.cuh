@@ -88,7 +88,8 @@ template <int kRows, int kStages> struct TmaLoader {
             int outer = p.keys.cu_seqlens.data ? 0 : sequence.index;
             return {axis_row, sequence.kv.start + j - axis_row, step.work.kv_head, outer};
         }
-        int page = ak_page_at(&p, sequence.index, ak_divide(j, p.page_size));
+        int page = ak_min(ak_int_at(&p.page_table, sequence.index, ak_divide(j, p.page_size), 0), p.pages - 1);
+        if (is_hidden_page(page)) return {box_rows, 0, 0, 0};
         return {axis_row, ak_remainder(j, p.page_size) - axis_row, step.work.kv_head, page};
     }
 };

@@ -26,6 +26,7 @@ struct PrefillParams : AttentionParams {
     uint32_t *tile_counter; // zeroed, or NULL for a static schedule; see next_work_tile
     int32_t box_rows;       // of K and V: a whole KV tile, or the most that never cross a page
     bool modifies_all_scores;
+    bool gathers_k, gathers_v; // by GatherLoader, and not by TMA
     CUtensorMap q;
     KvDescriptors k, v;
 };

@@ -8,18 +8,24 @@ namespace ak::sm90 {
 
 // The low bits are the KV tile's MaskReasons. Most steps have no flag at all.
 enum StepFlags : uint32_t {
-    kFirstStep = 4, // of its work tile
-    kLastStep = 8,
-    kNoMoreSteps = 16, // not a step: the CTA is done
+    kFirstStep = 8, // of its work tile
+    kLastStep = 16,
+    kNoMoreSteps = 32, // not a step: the CTA is done
+    kEmptyStep = kAnyMask,
 };
-static_assert(kFirstStep > static_cast<uint32_t>(kAnyMask), "step flags lie above the mask reasons");
+static_assert(kFirstStep > static_cast<uint32_t>(kAllMaskReasons), "step flags lie above the mask reasons");
+
+// A work tile, and where the results of this split of it go.
+struct SplitWork : WorkTile {
+    int32_t partial_row;
+};
 
 // One work tile against one KV tile.
 struct alignas(16) Step {
     uint32_t flags;
     int32_t key;      // the KV tile's first
     ak_range visible; // keys outside it need not be loaded
-    WorkTile work;
+    SplitWork work;
 };
 
 // The work tile that this persistent CTA takes in a round. The first is its own index. With a counter, it then takes
@@ -30,33 +36,64 @@ DEVICE uint32_t next_work_tile(uint32_t *counter, uint32_t round) {
     return gridDim.x + shfl(lane_id() == 0 ? atomicAdd(counter, 1) : 0, 0);
 }
 
-// Brings a KV tile's page table entries into L1 before the loaders need them. Each lane covers four keys.
-DEVICE void prefetch_pages(const ak_attention &p, const WorkTile &work, int key, ak_range visible) {
-    int lane_key = key + lane_id() * 4;
-    if (p.page_table.data && lane_key < visible.end)
-        prefetch(ak_entry(&p.page_table, work.sequence.index, ak_divide(lane_key, p.page_size)));
-}
+// The scheduler warp's current split. It lies in smem, since the warp has no registers for it.
+struct CurrentSplit {
+    SplitWork work;
+    KeyShare share;
 
-// Calls emit(flags, key, visible) for each of this CTA's steps, with `work`, which is in smem, set to its work tile.
-template <int kTileN, bool kAllOptions, typename Emit>
-DEVICE void for_each_step(const AttentionParams &params, uint32_t *counter, WorkTile &work, Emit emit) {
-    for (uint32_t round = 0;; round++) {
-        uint32_t index = next_work_tile(counter, round);
-        if (index >= static_cast<uint32_t>(params.scheduler.work_tiles)) break;
-        WorkTile found;
-        if (!params.locate(index, found)) continue;
-        if (lane_id() == 0) work = found; // the last step's producer_commit synced the warp, so no lane reads it
+    // The last step's producer_commit synced the warp, so no lane is reading it.
+    DEVICE void set(const WorkTile &tile, WorkItem item) {
+        if (lane_id() == 0) *this = {{tile, item.partial_row}, item.share()};
         sync_warp();
+    }
 
+    DEVICE void drop_keys() {
+        sync_warp();
+        if (lane_id() == 0) work.sequence.kv.length = 0;
+        sync_warp();
+    }
+
+    // Moves to this CTA's next split. False when there is none.
+    DEVICE bool advance(const AttentionParams &params, uint32_t *counter, uint32_t &round) {
+        const SplitPlan &plan = params.plan;
+        if (plan.queues) {
+            int n = plan.take_item();
+            if (n >= 0) set(plan.tiles[plan.items[n].tile], plan.items[n]);
+            return n >= 0;
+        }
+        for (;;) {
+            uint32_t index = next_work_tile(counter, round++);
+            if (index >= static_cast<uint32_t>(params.scheduler.work_tiles)) return false;
+            WorkTile found;
+            if (!params.locate(index, found)) continue;
+            set(found, WorkItem::whole(index));
+            return true;
+        }
+    }
+};
+
+// Calls emit(flags, key, visible) for each of this CTA's steps, with `current` set to its split.
+template <int kTileN, bool kAllOptions, typename Emit>
+DEVICE void for_each_step(const AttentionParams &params, uint32_t *counter, CurrentSplit &current, Emit emit) {
+    if (params.plan.queues) {
+        launch_dependents(); // the combine kernel
+        wait_for_prior_grid();
+    }
+    const WorkTile &work = current.work;
+    for (uint32_t round = 0; current.advance(params, counter, round);) {
         KvIterator<kTileN, kAllOptions> tiles(params, work);
+        tiles.narrow(params, work, current.share);
         bool more = tiles.advance(params, work);
         // A work tile that sees no key still gets one step, wholly masked, so that its zeros are stored.
+        // Other splits of it may see keys, so this one's sequence is made to have none.
+        if (!more) current.drop_keys();
         ak_range visible = more ? tiles.visible : ak_range{};
         uint32_t flags = kFirstStep;
         do {
             int key = more ? tiles.key : 0;
-            flags |= more ? tiles.mask : kAnyMask;
-            if (!kAllOptions) prefetch_pages(params.problem, work, key, visible);
+            flags |= more ? tiles.mask : kEmptyStep;
+            // This also brings the page table's entries into L1 for the loaders.
+            if (more && touches_hidden_page<kTileN>(params, work, key, visible)) flags |= kPageMask;
             more = more && tiles.advance(params, work); // looking ahead tells whether this step is the last
             emit(flags | (more ? 0 : kLastStep), key, visible);
             flags = 0;

@@ -7,33 +7,32 @@ namespace ak::decode {
 
 // ---- Tiles ----
 
-constexpr int kFragment = 16;           // an MMA fragment is 16 x 16
-constexpr int kWarpRows = kFragment;    // the query rows of one warp
-constexpr int kSubtileKeys = kFragment; // the keys that a warp takes in one step
-constexpr int kKvTileKeys = kMaskTile;  // keys are split among CTAs, masked and skipped in tiles of 64
-constexpr int kChannelBlock = 64;       // the GEMMs take the head dimension in blocks of so many channels
-constexpr int kMaxWarpChannels = 128;   // of O, which takes 64 registers in each of 32 lanes
-constexpr int kCopyBytes = 16;          // of one cp.async
+constexpr int kFragment = 16;          // an MMA fragment is 16 x 16
+constexpr int kWarpRows = kFragment;   // the query rows of one warp
+constexpr int kKvTileKeys = kMaskTile; // keys are split among CTAs, masked and skipped in tiles of 64
+constexpr int kChannelBlock = 64;      // the GEMMs take the head dimension in blocks of so many channels
+constexpr int kMaxWarpChannels = 128;  // of O, which takes 64 registers in each of 32 lanes
+constexpr int kCopyBytes = 16;         // of one cp.async
+constexpr int kLineBytes = 128;        // of the GPU's caches, and of one pass over smem's banks
 
 constexpr int kFragmentsPerBlock = kChannelBlock / kFragment;
+
+// An f32 is the sum of so many 16-bit floats.
+constexpr int kF32Terms = 3;
 
 // ---- Limits of a CTA ----
 
 constexpr int kMaxWarps = 8;
 constexpr int kMaxWarpsQ = 4;
-constexpr int kMaxWarpsKv = kKvTileKeys / kSubtileKeys; // so that a step lies within one KV tile
+constexpr int kMaxWarpsKv = kKvTileKeys / kFragment; // so that a step lies within one KV tile
 constexpr int kMaxWarpsD = 4;
-constexpr int kMaxStages = 5; // cp_async_wait leaves at most 3 groups in flight
+constexpr int kMinStages = 2;
+constexpr int kMaxStages = 3; // more gain nothing
 
 constexpr int kMaxHeadSize = 576; // MLA's
 constexpr int kMaxValueSize = kMaxWarpsD * kMaxWarpChannels;
 
 // ---- Instances ----
-
-// The cache type of an instance with options. It takes K and V of any type and alignment, and every mask and score
-// modification, all chosen at run time. A plain instance takes one cache type, and masks by lengths, causality,
-// windows and chunks alone.
-constexpr int32_t kAnyCache = AK_NONE;
 
 // The first two leave room for several CTAs on an SM of 65,536 registers.
 constexpr int kRegistersFor16Warps = 128;
@@ -42,27 +41,37 @@ constexpr int kAllRegisters = 255;
 
 // An instance, as values for the host.
 struct Variant {
-    int32_t mma_type;   // of the GEMMs' operands
-    int32_t cache_type; // of K and V, or kAnyCache
-    int width;          // the channels of a row in smem; smaller heads are padded
+    int32_t mma_type; // of the GEMMs' operands
+    int width;        // the most channels of a head
 
-    constexpr bool has_options() const { return cache_type == kAnyCache; }
+    // A quantised instance keeps fp8, q8_0 and q4_0 rows as they are in smem, and chooses K's and V's type at run time.
+    // One of the two may be f16 or bf16. The other instances hold rows of the MMA's type.
+    bool is_quantised;
+
+    // It takes every mask and score modification, and unless it is quantised, converts K and V of any type and
+    // alignment. Without options an instance masks by lengths, causality, windows, chunks and hidden pages alone.
+    bool has_options;
+
     constexpr int warps_d() const { return ak_max(width / kMaxWarpChannels, 1); }
 
+    // The keys that a warp takes in one step. Narrow quantised rows need more, to pay for the step's fixed cost.
+    constexpr int subtile_keys() const { return is_quantised && width == kChannelBlock ? 2 * kFragment : kFragment; }
+
     constexpr int max_registers() const {
-        if (has_options()) return kAllRegisters;
-        return width > kMaxWarpChannels || cache_type == AK_FP8_E4M3 ? kRegistersFor12Warps : kRegistersFor16Warps;
+        if (has_options) return kAllRegisters;
+        return width > kMaxWarpChannels && !is_quantised ? kRegistersFor12Warps : kRegistersFor16Warps;
     }
 };
 
 // The same, as constants for the device.
-template <typename MmaType, int32_t kCache, int kChannels> struct Config {
+template <typename MmaType, int kChannels, bool kQuantised, bool kOptions> struct Config {
     using T = MmaType;
-    static constexpr int32_t kCacheType = kCache;
     static constexpr int kWidth = kChannels;
+    static constexpr bool kIsQuantised = kQuantised;
+    static constexpr bool kHasOptions = kOptions;
 
-    static constexpr Variant kVariant = {kType<T>, kCacheType, kWidth};
-    static constexpr bool kHasOptions = kVariant.has_options();
+    static constexpr Variant kVariant = {kType<T>, kWidth, kIsQuantised, kHasOptions};
+    static constexpr int kSubtileKeys = kVariant.subtile_keys();
     static constexpr int kWarpsD = kVariant.warps_d();
     static constexpr int kMaxRegisters = kVariant.max_registers();
 
@@ -73,12 +82,11 @@ template <typename MmaType, int32_t kCache, int kChannels> struct Config {
 
     static_assert(kWidth % kChannelBlock == 0, "the GEMMs take whole channel blocks");
     static_assert(kWidth <= kMaxHeadSize && kWarpsD <= kMaxWarpsD, "the host's limits must cover every instance");
-    static_assert(kHasOptions || kCacheType == kType<T> || (ak_is_compressed(kCacheType) && kType<T> == AK_F16),
-                  "a plain instance reads its cache as it is, or dequantises it to f16");
 };
 
-template <typename T, int kWidth> using Plain = Config<T, kType<T>, kWidth>;
-template <int32_t kCacheType, int kWidth> using PlainCompressed = Config<f16, kCacheType, kWidth>;
-template <typename T, int kWidth> using WithOptions = Config<T, kAnyCache, kWidth>;
+template <typename T, int kWidth> using Plain = Config<T, kWidth, false, false>;
+template <typename T, int kWidth> using WithOptions = Config<T, kWidth, false, true>;
+template <int kWidth> using Quantised = Config<f16, kWidth, true, false>;
+template <int kWidth> using QuantisedWithOptions = Config<f16, kWidth, true, true>;
 
 } // namespace ak::decode

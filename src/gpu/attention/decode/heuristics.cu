@@ -3,45 +3,41 @@
 
 #include "gpu/attention/decode/heuristics.cuh"
 
-#include "gpu/attention/decode/vendor_extras.cuh"
 #include "gpu/attention/routing.cuh"
+#include "gpu/attention/split/partial.cuh"
 #include "gpu/common/operand_type.cuh"
 
 namespace ak::decode {
 namespace {
 
 constexpr int kRegistersPerSm = 65536;
-constexpr int kReservedSmemBytes = 1024; // that CUDA keeps for each CTA
-constexpr int kTmaSmemAlignment = 128;
+constexpr int kMaxWarpsPerSm = kRegistersPerSm / (kRegistersFor16Warps * kWarpSize);
+constexpr int kMaxCtasPerSm = 4;
+constexpr int kReservedSmemBytes = 1024;                 // that CUDA keeps for each CTA
 constexpr int64_t kMaxInvariantPartialBytes = 256 << 20; // of one launch, where the keys are not packed
-constexpr int kMinStages = 2;
 constexpr int kMinStagesToShareSm = 3; // a CTA gives up deeper stages for another CTA on its SM, but not these
 
 static_assert(kMaxDecodeTokens <= kWarpRows, "the smallest CTA must hold all tokens of one head");
 
 // ---- Formats ----
 
-// Whether quantised rows can be copied from the 16-byte boundary before them: see Misalignment.
-bool can_copy_quantised(const ak_attention &p, const ak_rows &cache, int size, int width) {
-    constexpr int kWordBytes = 4; // which the reader loads at once
-    uint64_t bits = address_bits(cache) | kCopyBytes;
-    int alignment = static_cast<int>(bits & -bits);
-    // The loader copies the chunks of an aligned row of the instance's width, and no more.
-    int64_t copied_bytes = ak_round_up(ak_row_bytes(cache.type, width), kCopyBytes);
-    int max_misalignment = kCopyBytes - alignment;
-    bool fits = max_misalignment + ak_row_bytes(cache.type, size) <= copied_bytes;
-    // With batch_invariant, the page size must not decide this.
-    int64_t page_bytes = (p.batch_invariant ? 1 : p.page_size.value) * cache.token_stride;
-    bool is_alike_in_all_pages = (cache.batch_stride | page_bytes) % kCopyBytes == 0;
-    return size % kChannelBlock == 0 && alignment >= kWordBytes && fits && is_alike_in_all_pages;
+// Whether quantised rows can be copied from the 16-byte boundary before them: see SubtileRows.
+bool can_copy_quantised(const ak_attention &p, const ak_rows &cache) {
+    if (address_bits(cache) % 2 != 0) return false;
+    // With batch_invariant, paging must not decide this.
+    if (p.batch_invariant) return (cache.batch_stride | cache.token_stride) % kCopyBytes == 0;
+    return !p.page_table.data || (cache.batch_stride | p.page_size.value * cache.token_stride) % kCopyBytes == 0;
 }
 
 bool can_copy(const ak_attention &p, const ak_rows &cache, int size, const Variant &variant) {
-    int32_t mma_type = variant.mma_type;
-    bool has_reader = cache.type == AK_FP8_E4M3 || cache.type == AK_Q8_0 || cache.type == AK_Q4_0;
-    bool is_readable = cache.type == mma_type || (has_reader && can_dequantise(mma_type));
+    bool is_readable = cache.type == variant.mma_type;
+    if (variant.is_quantised) {
+        bool has_reader = cache.type == AK_FP8_E4M3 || cache.type == AK_Q8_0 || cache.type == AK_Q4_0;
+        is_readable =
+            (has_reader || cache.type == p.compute_type || cache.type == AK_F16) && size % AK_QUANT_BLOCK == 0;
+    }
     if (!is_readable) return false;
-    if (ak_is_quantised(cache.type)) return can_copy_quantised(p, cache, size, variant.width);
+    if (ak_is_quantised(cache.type)) return can_copy_quantised(p, cache);
     return (address_bits(cache) | ak_row_bytes(cache.type, size)) % kCopyBytes == 0;
 }
 
@@ -53,69 +49,155 @@ KvFormat choose_kv_format(const ak_attention &p, const ak_rows &cache, int size,
     return format;
 }
 
-bool is_same_view(const ak_rows &a, const ak_rows &b) {
-    return a.data == b.data && a.type == b.type && a.batch_stride == b.batch_stride &&
-           a.token_stride == b.token_stride && a.head_stride == b.head_stride;
+// Whether V is a view of K's first channels.
+bool v_is_in_k(const ak_attention &p) {
+    return p.k.data == p.v.data && p.k.type == p.v.type && p.k.batch_stride == p.v.batch_stride &&
+           p.k.token_stride == p.v.token_stride && p.k.head_stride == p.v.head_stride && p.value_size <= p.head_size;
 }
 
 // ---- One CTA ----
 
-// The layout with the fewest stages.
-SmemLayout lay_out_smem(const Variant &variant, const KvFormats &formats, const WarpLayout &warps) {
+// Places the rows of K or of V at `offset` in a stage, and returns their bytes.
+int lay_out_rows(KvFormat &format, const ak_rows &cache, int offset, const Variant &variant, const WarpLayout &warps) {
+    int rows = warps.keys_per_step;
+    format.offset = offset;
+    if (variant.is_quantised) {
+        format.head_block_stride = format.row_bytes;
+        format.row_bytes *= warps.head_blocks;
+        uint64_t bits = reinterpret_cast<uintptr_t>(cache.data) | cache.batch_stride | cache.token_stride |
+                        cache.head_stride * warps.head_blocks | format.row_bytes;
+        format.is_aligned = bits % kCopyBytes == 0;
+        // Room for any misalignment, whatever this call's is, so that no address decides the layout.
+        format.stride = padded_stride(format.row_bytes + (ak_is_quantised(format.type) ? kCopyBytes - 2 : 0));
+        format.lines = static_cast<int>(ak_ceil_div(format.stride, kLineBytes));
+    } else {
+        format.stride = row_stride(format.type, variant.width);
+        format.head_block_stride = rows * format.stride;
+        rows *= warps.head_blocks;
+    }
+    format.subtile_stride = variant.subtile_keys() * format.stride;
+    return rows * format.stride;
+}
+
+// The layout with the fewest stages, for head blocks of `block_rows` rows.
+SmemLayout lay_out_smem(const ak_attention &p, const Variant &variant, const WarpLayout &warps, int block_rows) {
     constexpr int kFloatBytes = sizeof(float);
     constexpr int kExchangeBytes = kMaxWarps * kWarpSize * sizeof(AccFragment);
-    int rows = warps.q_rows(variant.warps_d());
+    int subtiles = warps.head_blocks * warps.warps_kv.value;
 
-    SmemLayout smem = {formats};
-    smem.v.offset = smem.v_is_k ? 0 : kSubtileKeys * smem_stride(smem.k.type, variant.width);
-    smem.subtile_bytes = smem.v.offset + kSubtileKeys * smem_stride(smem.v.type, variant.width);
-    smem.stage_bytes = warps.warps_kv * smem.subtile_bytes;
+    SmemLayout smem = {choose_formats(p, variant)};
+    smem.stage_bytes = lay_out_rows(smem.k, p.k, 0, variant, warps);
+    if (smem.v_is_k)
+        smem.v = smem.k;
+    else
+        smem.stage_bytes += lay_out_rows(smem.v, p.v, smem.stage_bytes, variant, warps);
     smem.stages = kMinStages;
+    // A GEMM over a narrower quantised head reads on past its row, and so past the last stage.
+    smem.slack_bytes = variant.is_quantised && !variant.has_options ? ak_row_bytes(AK_F16, variant.width) : 0;
 
-    smem.q_factors_offset = rows * smem_stride(variant.mma_type, variant.width);
-    smem.mbarriers_offset = smem.q_factors_offset + rows * kFloatBytes;
-    int mbarriers_end = smem.mbarriers_offset + warps.warps_kv * kMaxStages * kMbarrierBytes;
-    smem.exchange_offset = static_cast<int>(ak_round_up(mbarriers_end, kTmaSmemAlignment));
+    smem.block_rows = block_rows;
+    smem.q_rows = (warps.head_blocks - 1) * block_rows + static_cast<int>(ak_round_up(block_rows, kWarpRows));
+    smem.q_term_bytes = smem.q_rows * q_stride(variant.mma_type, variant.width);
+    smem.q_factors_offset = SmemLayout::kQOffset + smem.terms * smem.q_term_bytes;
+    smem.exchange_offset = static_cast<int>(ak_round_up(smem.q_factors_offset + smem.q_rows * kFloatBytes, kLineBytes));
     smem.pipeline_offset = smem.exchange_offset + (variant.warps_d() > 1 ? kExchangeBytes : 0);
-    int epilogue_bytes = warps.warps_kv * rows * ak_partial_floats(variant.width) * kFloatBytes;
-    smem.bytes = smem.pipeline_offset + ak_max(smem.stages * smem.stage_bytes, epilogue_bytes);
+    int epilogue_bytes = subtiles * block_rows * ak_partial_floats(variant.width) * kFloatBytes;
+    smem.bytes = smem.pipeline_offset + ak_max(smem.stages * smem.stage_bytes + smem.slack_bytes, epilogue_bytes);
     return smem;
+}
+
+// Many sequences are likely to be short, so that filling the pipeline and the epilogue take much of the time. Each warp
+// then has a head block of its own, and an SM takes as many CTAs as it can, which cover for each other.
+bool has_many_heads(const ak_device &device, const ak_attention &p) {
+    constexpr int kManyHeadsPerSm = 32;
+    return !p.batch_invariant && int64_t{p.batch} * p.kv_heads >= kManyHeadsPerSm * device.processors;
+}
+
+// Whether a step takes a warp less time than its bytes take to arrive, so that one CTA is enough for an SM. Fewer
+// streams then reach 4% more of the memory's speed, and leave fewer splits to combine.
+bool one_cta_keeps_up(const ak_device &device, const ak_attention &p, const Variant &variant, const SmemLayout &smem,
+                      const WarpLayout &warps) {
+    constexpr int kMinStageBytes = 32 << 10;
+    bool is_plain = !variant.is_quantised && !variant.has_options && variant.mma_type != AK_F32;
+    bool has_short_steps = is_plain && !p.page_table.data && warps.warps_per_subtile.value == 1;
+    bool has_long_splits = p.batch * int64_t{p.kv_heads} <= 4 * device.processors && !p.batch_invariant;
+    return has_short_steps && has_long_splits && smem.stage_bytes >= kMinStageBytes && p.head_size == variant.width;
 }
 
 // Shares an SM among as many CTAs as its registers and smem allow, and gives each the stages that fit its share.
 // Returns the CTAs of an SM, or 0 if not even one fits.
-int choose_stages(SmemLayout &smem, const ak_device &device, const Variant &variant, const WarpLayout &warps) {
+int choose_stages(SmemLayout &smem, const ak_device &device, const ak_attention &p, const Variant &variant,
+                  const WarpLayout &warps) {
     // Dequantising takes more from many warps than from a deep pipeline.
-    int min_shared_stages = ak_is_quantised(smem.k.type) ? kMinStages : kMinStagesToShareSm;
+    int min_shared_stages = variant.is_quantised || has_many_heads(device, p) ? kMinStages : kMinStagesToShareSm;
     int cta_registers = variant.max_registers() * kWarpSize * warps.count();
-    for (int ctas = ak_max(kRegistersPerSm / cta_registers, 1); ctas > 0; ctas--) {
+    int most_ctas = one_cta_keeps_up(device, p, variant, smem, warps) ? 1 : kMaxCtasPerSm;
+    int most_stages = variant.is_quantised && !variant.has_options ? kMinStages : kMaxStages;
+    for (int ctas = ak_clamp(kRegistersPerSm / cta_registers, 1, most_ctas); ctas > 0; ctas--) {
         int share = (device.smem_bytes + kReservedSmemBytes) / ctas - kReservedSmemBytes;
-        int stages = ak_min((share - smem.pipeline_offset) / smem.stage_bytes, kMaxStages);
+        int stages = ak_min((share - smem.pipeline_offset - smem.slack_bytes) / smem.stage_bytes, most_stages);
         if (smem.bytes > share || (ctas > 1 && stages < min_shared_stages)) continue;
         smem.stages = stages;
-        smem.bytes = ak_max(smem.bytes, smem.pipeline_offset + stages * smem.stage_bytes);
+        smem.bytes = ak_max(smem.bytes, smem.pipeline_offset + stages * smem.stage_bytes + smem.slack_bytes);
         return ctas;
     }
     return 0;
 }
 
-// Takes the most heads that fit, since each head block reads K and V again, and then the most warps along the keys.
-// Returns the CTAs of an SM.
-int choose_cta(Plan &plan, const ak_device &device, const ak_attention &p, const Variant &variant, int tokens) {
-    KvFormats formats = choose_kv_formats(p, variant);
-    int max_rows = kWarpRows * ak_min(kMaxWarps / variant.warps_d(), kMaxWarpsQ);
-    for (int heads = ak_min(p.group, max_rows / tokens); heads > 0; heads--) {
-        if (p.group % heads != 0) continue;
-        int warps_q = static_cast<int>(ak_ceil_div(heads * tokens, kWarpRows));
-        plan.heads = heads;
-        plan.warps.warps_per_subtile = ak_divisor_of(warps_q * variant.warps_d());
-        for (int warps_kv = kMaxWarpsKv; warps_kv > 0; warps_kv /= 2) {
-            plan.warps.warps_kv = warps_kv;
-            if (plan.warps.count() > kMaxWarps) continue;
-            plan.smem = lay_out_smem(variant, formats, plan.warps);
-            int ctas_per_sm = choose_stages(plan.smem, device, variant, plan.warps);
-            if (ctas_per_sm > 0) return ctas_per_sm;
+// Whether a key's rows for all KV heads lie one after another.
+bool has_adjacent_heads(const ak_attention &p) {
+    return p.k.head_stride == ak_row_bytes(p.k.type, p.head_size) &&
+           (p.v.head_stride == ak_row_bytes(p.v.type, p.value_size) || v_is_in_k(p));
+}
+
+// The most head blocks that a CTA should take.
+int wanted_head_blocks(const ak_device &device, const ak_attention &p, const Variant &variant, const Plan &plan) {
+    // They keep step with each other, so they must skip the same tiles.
+    if (ak_is_sparse(&p) || p.bias.head_stride || p.mask.head_stride) return 1;
+    if (variant.is_quantised) {
+        bool may_be_adjacent = has_adjacent_heads(p) || p.batch_invariant; // see choose_warps
+        if (!may_be_adjacent || plan.heads != p.group) return 1;
+        // A short call needs its warps along the keys, to have a CTA for each SM.
+        int64_t head_tiles_per_sm = int64_t{p.batch} * max_sequence_tiles(p) * p.kv_heads / device.processors;
+        if (!p.batch_invariant && head_tiles_per_sm < 4 * kMaxWarps) return 2;
+        // Four rows of fp8 are whole cache lines already.
+        return variant.has_options || p.k.type == AK_FP8_E4M3 ? kMaxWarps / 2 : kMaxWarps;
+    }
+    return has_many_heads(device, p) ? kMaxWarps / 2 : 1;
+}
+
+// Tries the most head blocks that are wanted and fit, and then the most warps along the keys. Returns the CTAs of an
+// SM, or 0 if none fits.
+int choose_warps(Plan &plan, const ak_device &device, const ak_attention &p, const Variant &variant, int block_rows) {
+    WarpLayout &warps = plan.warps;
+    warps.warps_per_subtile = ak_divisor_of(static_cast<int>(ak_ceil_div(block_rows, kWarpRows)) * variant.warps_d());
+    for (warps.head_blocks = wanted_head_blocks(device, p, variant, plan); warps.head_blocks > 0; warps.head_blocks--) {
+        if (plan.head_blocks % warps.head_blocks != 0) continue;
+        int most_keys = has_many_heads(device, p) && warps.head_blocks > 1 ? variant.subtile_keys() : kKvTileKeys;
+        for (int keys = most_keys; keys >= variant.subtile_keys(); keys /= 2) {
+            warps.keys_per_step = keys;
+            warps.warps_kv = ak_divisor_of(keys / variant.subtile_keys());
+            if (warps.count() > kMaxWarps) continue;
+            // warps_kv decides the order of the sums. With batch_invariant, neither the number of tokens nor the
+            // strides may change it, and so they count only after it is chosen.
+            int most_rows = p.batch_invariant ? static_cast<int>(ak_round_up(block_rows, kWarpRows)) : block_rows;
+            if (lay_out_smem(p, variant, warps, most_rows).bytes > device.smem_bytes) continue;
+            if (variant.is_quantised && !has_adjacent_heads(p)) warps.head_blocks = 1;
+            plan.smem = lay_out_smem(p, variant, warps, block_rows);
+            return choose_stages(plan.smem, device, p, variant, warps);
         }
+    }
+    return 0;
+}
+
+// Takes the most heads that fit, since each head block reads K and V again. Returns the CTAs of an SM.
+int choose_cta(Plan &plan, const ak_device &device, const ak_attention &p, const Variant &variant, int tokens) {
+    int max_rows = kWarpRows * ak_min(kMaxWarps / variant.warps_d(), kMaxWarpsQ);
+    for (plan.heads = ak_min(p.group, max_rows / tokens); plan.heads > 0; plan.heads--) {
+        if (p.group % plan.heads != 0) continue;
+        plan.head_blocks = p.q_heads / plan.heads;
+        int ctas_per_sm = choose_warps(plan, device, p, variant, plan.heads * tokens);
+        if (ctas_per_sm > 0) return ctas_per_sm;
     }
     return 0;
 }
@@ -126,7 +208,8 @@ int choose_cta(Plan &plan, const ak_device &device, const ak_attention &p, const
 // A page table says nothing of how many keys there are, so there a large batch takes several launches.
 int64_t max_invariant_rows(const ak_attention &p, int64_t sequence_rows, int splits) {
     if (p.keys.cu_seqlens.data) return p.keys.tokens / kMinKeysPerPartial * sequence_rows;
-    return ak_max64(kMaxInvariantPartialBytes / partial_row_bytes(p), splits * sequence_rows);
+    int64_t row_bytes = Partials::row_bytes(p) + sizeof(SplitTile) / 2; // an entry has at least two rows
+    return ak_max64(kMaxInvariantPartialBytes / row_bytes, splits * sequence_rows);
 }
 
 // That of the first launch.
@@ -153,44 +236,71 @@ SplitKv choose_split_kv(const ak_attention &p, int tokens, int resident_partitio
     split_kv.max_tokens = tokens;
     split_kv.partitions = ak_clamp(resident_partitions, 1, static_cast<int>(max_batch_tiles(p)) - kOverheadTiles);
     if (!ak_is_varlen(&p.queries) && !ak_is_varlen(&p.keys)) {
-        int sequence_tiles = split_kv.tiles_of(p, 0).with_overhead();
+        split_kv.uniform_tiles = split_kv.tiles_of(p, 0);
+        int sequence_tiles = split_kv.uniform_tiles.with_overhead();
         split_kv.uniform_sequence_tiles = ak_divisor_of(sequence_tiles);
         split_kv.uniform_tiles_per_cta = split_kv.tiles_per_cta_for(p.batch * sequence_tiles);
     }
     return split_kv;
 }
 
+// One CTA combines all of a head block's splits in the split-KV kernel, which saves a launch. The combine kernel
+// spreads that work over the GPU, and is better where it would be long: with even lengths, or with the most uneven.
+Combining choose_combining(const ak_attention &p, const Plan &plan) {
+    constexpr int kMaxUsualLoads = 40; // of each thread
+    constexpr int kMaxLoads = 320;
+    const SplitKv &split_kv = plan.split_kv;
+    int max_splits = ak_min(split_kv.partitions, max_sequence_tiles(p));
+    if (split_kv.is_batch_invariant()) max_splits = split_kv.partitions_per_sequence.value;
+    if (max_splits == 1) return kNoSplits;
+    // Bad offsets could keep some of a sequence's CTAs from arriving, and so leave its counter in use.
+    if (split_kv.is_numbered_by_token) return kInCombineKernel;
+
+    int usual_splits = max_splits;
+    if (!split_kv.is_batch_invariant()) usual_splits = ak_min(max_splits, split_kv.partitions / p.batch + 2);
+    if (split_kv.uniform_tiles_per_cta) max_splits = usual_splits;
+    int64_t pieces = plan.smem.block_rows * ak_ceil_div(p.value_size, Partials::kWarpChannels);
+    int64_t loads_per_split = ak_ceil_div(pieces, plan.warps.per_head_block());
+    bool is_short = usual_splits * loads_per_split <= kMaxUsualLoads && max_splits * loads_per_split <= kMaxLoads;
+    return is_short ? kInSplitKvKernel : kInCombineKernel;
+}
+
 } // namespace
 
-// f16 is finer than bf16, and is what compressed rows dequantise to. It serves bf16 too, unless K or V needs the range.
 int32_t choose_mma_type(const ak_device &device, const ak_attention &p) {
+    // Products with a 16-bit cache are exact in its own type, so f32 needs only Q and P as sums of such terms.
+    bool has_16_bit_cache = p.k.type == p.v.type && (p.k.type == AK_F16 || p.k.type == AK_BF16);
+    if (p.compute_type == AK_F32 && has_16_bit_cache && has_vendor_readers(p.k.type))
+        return operand_type(device, p.k.type);
+
+    // f16 is finer than bf16, and is what compressed rows become. It serves bf16 too, unless K or V needs the range.
     auto needs_range = [](const ak_rows &cache) { return cache.type == AK_BF16 || cache.type == AK_F32; };
     bool f16_serves = p.compute_type == AK_BF16 && !needs_range(p.k) && !needs_range(p.v);
     return operand_type(device, f16_serves ? AK_F16 : p.compute_type);
 }
 
-KvFormats choose_kv_formats(const ak_attention &p, const Variant &variant) {
-    KvFormats formats = {};
+Formats choose_formats(const ak_attention &p, const Variant &variant) {
+    Formats formats = {};
     formats.k = choose_kv_format(p, p.k, p.head_size, variant);
     formats.v = choose_kv_format(p, p.v, p.value_size, variant);
-    formats.v_is_k = is_same_view(p.k, p.v) && p.value_size <= p.head_size && formats.v.type == formats.k.type;
+    formats.v_is_k = v_is_in_k(p) && formats.v.type == formats.k.type;
+    formats.terms = p.compute_type == AK_F32 && variant.mma_type != AK_F32 ? kF32Terms : 1;
     return formats;
 }
 
-int min_smem_bytes(const Variant &variant, const KvFormats &formats) {
-    WarpLayout fewest = {};
-    fewest.warps_per_subtile = ak_divisor_of(variant.warps_d());
-    fewest.warps_kv = 1;
-    return lay_out_smem(variant, formats, fewest).bytes;
+int min_smem_bytes(const ak_attention &p, const Variant &variant) {
+    WarpLayout fewest = {ak_divisor_of(variant.warps_d()), ak_divisor_of(1), 1, variant.subtile_keys()};
+    return lay_out_smem(p, variant, fewest, kWarpRows).bytes;
 }
 
 int min_smem_bytes(const Variant &variant) {
-    KvFormats smallest = {};
-    smallest.k.type = variant.cache_type;
-    if (variant.has_options()) smallest.k.type = can_dequantise(variant.mma_type) ? AK_Q4_0 : variant.mma_type;
+    ak_attention smallest = {};
+    smallest.compute_type = variant.mma_type;
+    smallest.k.type = variant.is_quantised ? AK_Q4_0 : variant.mma_type;
     smallest.v = smallest.k;
-    smallest.v_is_k = true;
-    return min_smem_bytes(variant, smallest);
+    smallest.head_size = AK_QUANT_BLOCK;
+    smallest.value_size = AK_QUANT_BLOCK;
+    return min_smem_bytes(smallest, variant);
 }
 
 int max_sequence_tiles(const ak_attention &p) {
@@ -202,14 +312,10 @@ int64_t max_batch_tiles(const ak_attention &p) { return int64_t{p.batch} * (max_
 Plan choose_plan(const ak_device &device, const ak_attention &p, const Variant &variant, int tokens) {
     Plan plan = {};
     int resident_ctas = choose_cta(plan, device, p, variant, tokens) * device.processors;
-    plan.head_blocks = p.q_heads / plan.heads;
-    plan.split_kv = choose_split_kv(p, tokens, resident_ctas / plan.head_blocks);
-    plan.needs_combine =
-        plan.split_kv.partitions > 1 && max_sequence_tiles(p) > 1 && plan.split_kv.partitions_per_sequence.value != 1;
+    plan.split_kv = choose_split_kv(p, tokens, resident_ctas / (plan.head_blocks / plan.warps.head_blocks));
+    plan.combining = choose_combining(p, plan);
     return plan;
 }
-
-int64_t partial_row_bytes(const ak_attention &p) { return ak_partial_floats(p.value_size) * int64_t{sizeof(float)}; }
 
 int64_t max_partial_rows(const ak_device &device, const ak_attention &p, int tokens) {
     int64_t sequence_rows = int64_t{tokens} * p.q_heads;
@@ -222,16 +328,17 @@ int64_t max_partial_rows(const ak_device &device, const ak_attention &p, int tok
     if (tiles == 1) return 0;
 
     // There is a partial result for each partition, and for each sequence up to as many again. The partitions' rows are
-    // those of one wave of CTAs. choose_cta leaves out warps only for want of smem, and so a CTA that shares its SM has
-    // at least kMaxWarpsKv warps, and two or more for every 16 rows.
-    constexpr int kMaxWarpsPerSm = kRegistersPerSm / (kRegistersFor16Warps * kWarpSize);
-    constexpr int kMaxCtasPerSm = kMaxWarpsPerSm / kMaxWarpsKv;
-    constexpr int kMaxRowsPerSm = kWarpRows * kMaxWarpsPerSm / 2;
-    static_assert(kMaxRowsPerSm >= kWarpRows * kMaxWarpsQ, "a CTA that has its SM to itself must be covered too");
-    int64_t wave_rows = device.processors * ak_min64(int64_t{kMaxCtasPerSm} * tokens * p.group, kMaxRowsPerSm);
+    // those of one wave of CTAs, in which no warp has more than 16, nor more than a KV head.
+    int64_t wave_rows = int64_t{device.processors} * kMaxWarpsPerSm * ak_min64(int64_t{tokens} * p.group, kWarpRows);
     int64_t max_partitions = ak_min64(max_batch_tiles(p) - kOverheadTiles, int64_t{kMaxCtasPerSm} * device.processors);
     int64_t partition_rows = ak_min64(wave_rows, max_partitions * sequence_rows);
     return partition_rows + ak_min64(p.batch * sequence_rows, partition_rows);
+}
+
+int64_t max_combine_entries(const ak_device &device, const ak_attention &p, int tokens) {
+    int64_t heads = int64_t{p.batch} * p.q_heads;
+    if (!p.batch_invariant) return ak_min64(heads, int64_t{device.processors} * kMaxWarpsPerSm);
+    return p.keys.cu_seqlens.data ? heads : ak_min64(heads, max_partial_rows(device, p, tokens) / 2);
 }
 
 } // namespace ak::decode

@@ -3,40 +3,62 @@
 
 #include "gpu/attention/decode/launch.cuh"
 
-#include "gpu/attention/decode/combine.cuh"
+#include "gpu/attention/split/combine.cuh"
 
 namespace ak::decode {
 namespace {
 
-// In a shorter call, fetching TMA's descriptors costs more than it saves.
-constexpr int64_t kMinKeysForTma = 4096;
-
-bool fills_width(const Variant &variant, const ak_attention &p, const KvFormats &formats) {
-    return p.head_size == variant.width && (formats.v_is_k || p.value_size == variant.width);
+const char *why_not_types(const ak_device &device, const ak_attention &p, const Variant &variant) {
+    int32_t mma_type = choose_mma_type(device, p);
+    if (!variant.is_quantised) return mma_type == variant.mma_type ? nullptr : "it has another compute type";
+    if (mma_type == AK_F32) return "it has another compute type";
+    return ak_is_compressed(p.k.type) || ak_is_compressed(p.v.type) ? nullptr : "it is for quantised caches";
 }
 
-const char *why_not_plain(const Variant &variant, const ak_attention &p, const KvFormats &formats) {
-    if (!formats.k.is_copied || !formats.v.is_copied) return "it needs aligned rows of K and V";
-    // Rows of floats can be padded with zeros.
-    if (ak_is_compressed(variant.cache_type) && !fills_width(variant, p, formats)) return "it has another head size";
-    return nullptr;
+const char *why_not_formats(const ak_attention &p, const Variant &variant) {
+    if (variant.has_options && !variant.is_quantised) return nullptr;
+    Formats formats = choose_formats(p, variant);
+    if (formats.terms > 1) return "it has another compute type";
+    return formats.k.is_copied && formats.v.is_copied ? nullptr
+                                                      : "it needs aligned rows of K and V, of a type that it reads";
 }
 
-bool has_strided_subtiles(const Variant &variant, const ak_attention &p, const KvFormats &formats) {
-    return formats.k.is_copied && formats.v.is_copied && p.page_size.value % kSubtileKeys == 0 &&
-           (variant.has_options() || fills_width(variant, p, formats));
-}
-
-// Fills in the TMA loaders, if the call can use them. Only quantised rows load faster by TMA than by cp.async.
-bool describe_for_tma(Params &params, const ak_device &device, int width) {
+// Fills in the TMA loaders, if the call can use them.
+bool describe_for_tma(Params &params, const ak_device &device) {
+    constexpr int64_t kMinKeys = 4096; // in a shorter call, fetching the descriptors costs more than they save
     const ak_attention &p = params.problem;
-    bool is_long = int64_t{p.batch} * p.keys.max_length >= kMinKeysForTma;
-    if (!ak_is_quantised(p.k.type) || !params.has_strided_subtiles || !is_long) return false;
+    if (int64_t{p.batch} * p.keys.max_length < kMinKeys || p.page_size.value % kFragment != 0) return false;
     auto describe = [&](TmaLoader &loader, const ak_rows &cache, const KvFormat &format) {
-        return loader.describe(device, p, cache, format.row_bytes, smem_stride(format.type, width));
+        return loader.describe(device, p, cache, params.warps.head_blocks, format.row_bytes, format.stride);
     };
-    if (!describe(params.k_tma, p.k, params.smem.k)) return false;
-    return params.smem.v_is_k || describe(params.v_tma, p.v, params.smem.v);
+    return describe(params.k_tma, p.k, params.smem.k) &&
+           (params.smem.v_is_k || describe(params.v_tma, p.v, params.smem.v));
+}
+
+int64_t entry_bytes(bool combines_in_kernel) { return combines_in_kernel ? sizeof(ArrivalCounter) : sizeof(SplitTile); }
+
+// The workspace is [entry][head block] of counters or tiles, and then the partial results.
+struct SplitWorkspace {
+    char *entries = nullptr;
+    char *partials = nullptr;
+    int64_t bytes = 0;
+
+    SplitWorkspace(const ak_attention &p, const Plan &plan, char *memory) {
+        if (plan.combining == kNoSplits) return;
+        Workspace workspace = {memory};
+        int64_t entry_count = int64_t{plan.split_kv.combine_entries(p)} * plan.head_blocks;
+        entries = workspace.take(entry_count * entry_bytes(plan.combining == kInSplitKvKernel));
+        int64_t rows = plan.split_kv.partial_count(p) * plan.head_blocks * plan.smem.block_rows;
+        partials = workspace.take(rows * Partials::row_bytes(p));
+        bytes = workspace.bytes;
+    }
+};
+
+CombineParams combine_params(const Params &params) {
+    CombineParams combine = {params, params.partials, params.split_tiles};
+    combine.max_tiles = params.split_kv.combine_entries(params.problem) * params.scheduler.head_blocks.value;
+    combine.max_tile_rows = params.smem.block_rows;
+    return combine;
 }
 
 } // namespace
@@ -52,16 +74,11 @@ Instance::Instance(const char *name, const Variant &variant, void (*function)(Pa
 const char *Instance::why_not_decode(const ak_device &device, const ak_attention &p, int) const {
     if (p.head_size > variant.width || p.value_size > ak_min(variant.width, kMaxValueSize))
         return "its heads are too narrow";
-    if (choose_mma_type(device, p) != variant.mma_type) return "it has another compute type";
-    if (!variant.has_options()) {
-        if (p.k.type != variant.cache_type || p.v.type != variant.cache_type) return "it has another cache type";
-        if (has_tile_flags(p) || p.softcap != 0 || p.alibi_slopes.data)
-            return "it has no bias, mask, token tables, sparsity, softcap or ALiBi";
-    }
-    KvFormats formats = choose_kv_formats(p, variant);
-    const char *reason = variant.has_options() ? nullptr : why_not_plain(variant, p, formats);
-    if (reason) return reason;
-    if (min_smem_bytes(variant, formats) > device.smem_bytes) return "two stages of K and V do not fit in smem";
+    if (const char *reason = why_not_types(device, p, variant)) return reason;
+    if (!variant.has_options && (has_tile_flags(p) || p.softcap != 0 || p.alibi_slopes.data))
+        return "it has no bias, mask, token tables, sparsity, softcap or ALiBi";
+    if (const char *reason = why_not_formats(p, variant)) return reason;
+    if (min_smem_bytes(p, variant) > device.smem_bytes) return "two stages of K and V do not fit in smem";
     // With batch_invariant, the sequences' tiles are never added up.
     if ((p.batch_invariant ? p.batch : max_batch_tiles(p)) > kMaxCtas) return "the batch has too many keys to split";
     return nullptr;
@@ -69,13 +86,14 @@ const char *Instance::why_not_decode(const ak_device &device, const ak_attention
 
 int64_t Instance::decode_workspace(const ak_device &device, const ak_attention &p, int tokens) const {
     Plan plan = choose_plan(device, p, variant, tokens);
-    if (!plan.needs_combine || plan.ctas() > kMaxCtas) return 0; // the launch refuses so large a grid
-    return plan.split_kv.partial_count(p) * tokens * p.q_heads * partial_row_bytes(p);
+    if (plan.grid_head_blocks() > kMaxCtas) return 0; // the launch refuses so large a grid
+    return SplitWorkspace(p, plan, nullptr).bytes;
 }
 
 ak_status Instance::launch_decode(const ak_call &call, const AttentionParams &attention) const {
     const ak_attention &p = attention.problem;
     Plan plan = choose_plan(*call.device, p, variant, attention.decode_tokens);
+    AK_TRY(check_cta_count(plan.grid_head_blocks(), call.error));
 
     Params params = {attention};
     params.scheduler.heads = ak_divisor_of(plan.heads);
@@ -84,20 +102,25 @@ ak_status Instance::launch_decode(const ak_call &call, const AttentionParams &at
     params.warps = plan.warps;
     params.smem = plan.smem;
     params.split_kv = plan.split_kv;
-    params.partials = reinterpret_cast<float *>(call.workspace);
-    params.q_is_copied = plan.smem.k.type == variant.mma_type && is_direct(p.q, p.head_size, variant.mma_type);
-    params.has_strided_subtiles = has_strided_subtiles(variant, p, plan.smem);
-    params.uses_tma = describe_for_tma(params, *call.device, variant.width);
+    params.ctas_per_partition = ak_divisor_of(plan.head_blocks / plan.warps.head_blocks);
+    params.q_is_copied =
+        plan.smem.k.type == variant.mma_type && is_direct(p.q, p.head_size, variant.mma_type) && plan.smem.terms == 1;
+    params.heads_per_row = ak_divisor_of(plan.warps.head_blocks);
+    params.uses_tma = variant.is_quantised && describe_for_tma(params, *call.device);
+
+    SplitWorkspace workspace(p, plan, call.workspace);
+    params.partials = Partials::at(workspace.partials, p);
+    params.partial_count = plan.split_kv.partial_count(p);
+    if (plan.combining == kInSplitKvKernel) params.counters = reinterpret_cast<ArrivalCounter *>(workspace.entries);
+    if (plan.combining == kInCombineKernel) params.split_tiles = reinterpret_cast<SplitTile *>(workspace.entries);
 
     LaunchConfig config = {};
     config.threads = plan.warps.count() * kWarpSize;
     config.smem_bytes = plan.smem.bytes;
-    AK_TRY(check_cta_count(plan.ctas(), call.error));
-    AK_TRY(check_cta_count(combine_launch_config(params).ctas, call.error));
     do {
-        config.ctas = int64_t{params.split_kv.partitions} * plan.head_blocks;
+        config.ctas = int64_t{params.split_kv.partitions} * params.ctas_per_partition.value;
         AK_TRY(ak::launch(call, function, config, params));
-        if (plan.needs_combine) AK_TRY(launch_combine(call, params));
+        if (params.split_tiles) AK_TRY(launch_combine(call, combine_params(params)));
     } while (params.split_kv.advance_to_next_launch(p.batch));
     return AK_OK;
 }
@@ -110,5 +133,10 @@ ak_status Instance::load(const ak_device &device, ak_error *error) const {
 
 int64_t ak::decode_workspace_bound(const ak_device &device, const ak_attention &p, int tokens) {
     if (p.head_size > decode::kMaxHeadSize || p.value_size > decode::kMaxValueSize) return 0;
-    return decode::max_partial_rows(device, p, tokens) * decode::partial_row_bytes(p);
+    int64_t partial_rows = decode::max_partial_rows(device, p, tokens);
+    if (!partial_rows) return 0;
+    Workspace workspace = {};
+    workspace.take(decode::max_combine_entries(device, p, tokens) * int64_t{sizeof(SplitTile)});
+    workspace.take(partial_rows * Partials::row_bytes(p));
+    return workspace.bytes;
 }

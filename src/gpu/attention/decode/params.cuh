@@ -1,30 +1,31 @@
-// The argument of the split-KV kernel and of the combine kernel.
+// The argument of the split-KV kernel.
 #pragma once
 
-#include "gpu/attention/decode/layout.cuh"
 #include "gpu/attention/decode/split_kv.cuh"
-#include "gpu/attention/decode/vendor_extras.cuh"
+#include "gpu/attention/split/arrival_counter.cuh"
+#include "gpu/attention/split/partial.cuh"
 
 namespace ak::decode {
 
-// Of the base's scheduler, decode sets only `heads`, `head_blocks` and `group`: CTA row r is token r / heads of head
-// r % heads in its head block.
-//
-// The fields' order decides which of them load together, and another order can make the quantised instances spill.
+// Of the base's scheduler, decode sets only `heads`, `head_blocks` and `group`: a head block's row r is token r / heads
+// of its head r % heads.
 struct Params : AttentionParams {
     WarpLayout warps;
     SmemLayout smem;
     SplitKv split_kv;
-    float *partials;           // [partial index][token][query head][ak_partial_floats], in the workspace
-    bool q_is_copied;          // by cp.async; or else it is converted and scaled
-    bool has_strided_subtiles; // the rows of a subtile are copied, lie in one page, and fill a plain instance's width
-    bool uses_tma;             // for strided subtiles
-    TmaLoader k_tma, v_tma;
+    ak_divisor ctas_per_partition;
+    bool q_is_copied; // by cp.async; or else it is converted and scaled
 
-    DEVICE float *partial_row(int64_t partial_index, QueryRow row) const {
-        int64_t n = (partial_index * split_kv.max_tokens + row.token) * problem.q_heads + row.head;
-        return partials + n * ak_partial_floats(problem.value_size);
-    }
+    // In the workspace. A call that splits any sequence has either counters, and combines in this kernel, or a list of
+    // tiles for the combine kernel.
+    Partials partials;        // [head block][partial index][row]
+    int64_t partial_count;    // of each head block
+    ArrivalCounter *counters; // [entry][head block]
+    SplitTile *split_tiles;   // likewise
+
+    bool uses_tma;            // for the steps of a quantised instance whose keys are all visible
+    ak_divisor heads_per_row; // warps.head_blocks
+    TmaLoader k_tma, v_tma;
 };
 
 } // namespace ak::decode

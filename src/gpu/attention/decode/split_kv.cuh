@@ -9,8 +9,8 @@
 //   partition       0           1           2           3
 //   partial index   0           1           none    4   5
 //
-// B is whole, so its CTA writes the output. A and C have two splits each, which write partial results for the combine
-// kernel. A split's partial index is partition + b: no two splits share one, and those of a sequence are consecutive.
+// B is whole, so its CTA writes the output. A and C have two splits each, which write partial results to be combined.
+// A split's partial index is partition + b: no two splits share one, and those of a sequence are consecutive.
 // Where there are more sequences than partitions, the partition in which a sequence starts takes the place of b.
 //
 // With batch_invariant, a sequence's splits must follow from its own length alone, and a partition is one split. There
@@ -22,14 +22,14 @@
 //                 is a further split of the sequence around it. A sequence's partial indices start at its offset / 256.
 #pragma once
 
-#include "gpu/attention/decode/config.cuh"
+#include "gpu/attention/decode/layout.cuh"
 #include "gpu/attention/kv_iterator.cuh"
+#include "gpu/common/cta.cuh"
 #include "gpu/common/varlen_search.cuh"
 
 namespace ak::decode {
 
 constexpr int kOverheadTiles = 2;
-constexpr int kWholeSequence = -1; // in place of a partial index
 
 // With batch_invariant, a sequence has a split for every 8 tiles, up to 32 splits.
 constexpr int kInvariantSplitTiles = 8;
@@ -48,17 +48,25 @@ struct SequenceTiles {
     int32_t count; // 0 for a sequence that is left to prefill
 
     HOST_DEVICE int with_overhead() const { return count ? count + kOverheadTiles : 0; }
+};
 
-    // The first key of the nth of these tiles.
-    DEVICE int first_key(int n) const {
-        int64_t tile = keys.visible.begin / kKvTileKeys + n;
-        return static_cast<int>(ak_min64(tile * kKvTileKeys, INT32_MAX));
+// The tiles of one sequence within one partition.
+struct Split {
+    SequenceTiles tiles;
+    int32_t partition;
+    int32_t begin; // of the partition, from the sequence's first tile. It is negative where that comes later
+    int32_t tiles_per_cta;
+
+    DEVICE KeyShare share() const {
+        return {ak_max(begin, 0), ak_min(begin + tiles_per_cta, tiles.count), tiles.count};
     }
 };
 
-// The partial results of one sequence.
-struct PartialRange {
-    int32_t first, count;
+// Where a split's results go.
+struct SplitPlace {
+    int32_t index, count;  // among the sequence's splits
+    int32_t first_partial; // the partial index of its first split
+    int32_t combine_entry; // in the list of counters, or of tiles for the combine kernel
 };
 
 struct SplitKv {
@@ -69,6 +77,7 @@ struct SplitKv {
     // Where all sequences have one length, the host fills these in and no CTA has to search. Otherwise they are 0.
     ak_divisor uniform_sequence_tiles; // with the overhead
     int32_t uniform_tiles_per_cta;
+    SequenceTiles uniform_tiles;
 
     // With batch_invariant.
     int32_t first_sequence; // of this launch
@@ -87,11 +96,18 @@ struct SplitKv {
         return is_batch_invariant() ? partitions : int64_t{partitions} + ak_min(p.batch, partitions);
     }
 
-    // At most this many sequences have several splits.
-    int max_split_sequences(int batch) const {
-        if (is_numbered_by_token) return ak_min(batch, partitions - batch);
-        if (is_batch_invariant()) return partitions / partitions_per_sequence.value;
-        return batch == 1 ? 1 : partitions; // one for each partition whose end they cross
+    // Of the list of what is to be combined. Each sequence of the launch has an entry. Where they outnumber the
+    // partitions, an entry is a partition instead, and belongs to the last sequence that starts in it: the others are
+    // whole.
+    HOST_DEVICE int combine_entries(const ak_attention &p) const {
+        if (is_batch_invariant() && !is_numbered_by_token) return ak_divide(partitions, partitions_per_sequence);
+        return ak_min(p.batch, partitions);
+    }
+
+    // Whether the entry that has this partition's number may go unused, and no other partition fills it.
+    DEVICE bool clears_combine_entry(const ak_attention &p, int partition) const {
+        if (!has_entry_for_each_sequence(p)) return true;
+        return partition < combine_entries(p) && !decodes(ak_extent_at(&p.queries, first_sequence + partition));
     }
 
     // Under the numbering by sequence, the partitions may cover only a part of the batch. False after the last part.
@@ -109,107 +125,65 @@ struct SplitKv {
         ak_range &visible = tiles.keys.visible;
         if (ak_has_positions(&p)) visible = {0, sequence.q.length ? sequence.kv.length : 0};
         // Rows that see nothing must be written too, so they count as one tile.
-        if (sequence.q.padded_length && sequence.q.length <= max_tokens)
-            tiles.count = ak_max((visible.end - 1) / kKvTileKeys - visible.begin / kKvTileKeys + 1, 1);
+        if (decodes(sequence.q)) tiles.count = ak_max(tiles_touched(visible, kKvTileKeys), 1);
         return tiles;
     }
 
-    // For the split-KV kernel: calls visit(sequence's tiles, split's keys, partial index) for a partition's splits.
+    // Calls visit(split) for each split of a partition. All threads of the CTA call it.
     template <typename Visit> DEVICE void for_each_split(const ak_attention &p, int partition, Visit visit) const {
-        Location start = locate(p, partition, kFirstTile);
+        Location start = locate(p, partition);
         int tiles_per_cta = start.tiles_per_cta;
         int begin = partition * tiles_per_cta - start.tiles_before; // of the partition, from sequence b's first tile
         for (int b = start.b; b < p.batch; b++) {
-            SequenceTiles tiles = tiles_of(p, b);
+            SequenceTiles tiles = uniform_tiles_per_cta ? uniform_tiles : tiles_of(p, b);
+            tiles.sequence.index = b;
             if (is_batch_invariant()) {
                 int split = partition - start.tiles_before;
-                tiles_per_cta = invariant_tiles_per_cta(tiles);
+                tiles_per_cta = tiles.count ? (tiles.count - 1) / invariant_splits(tiles.count) + 1 : 1;
                 begin = split * tiles_per_cta;
             }
-            int split_begin = ak_max(begin, 0);
-            int split_end = ak_min(begin + tiles_per_cta, tiles.count);
-            if (split_begin < split_end) {
-                ak_range keys = {tiles.first_key(split_begin), tiles.first_key(split_end)};
-                bool is_whole = split_end - split_begin == tiles.count;
-                visit(tiles, keys,
-                      is_whole ? kWholeSequence : partial_index(p, tiles.sequence, partition, begin, tiles_per_cta));
-            }
+            if (ak_max(begin, 0) < tiles.count) visit(Split{tiles, partition, begin, tiles_per_cta});
             begin -= tiles.with_overhead();
             if (is_batch_invariant() || begin + tiles_per_cta <= 0) break;
         }
     }
 
-    // For the combine kernel: the nth of max_split_sequences, and its partial results. That is the sequence that starts
-    // in partition n and holds its last tile. The count is below 2 where there is nothing to combine.
-    DEVICE PartialRange find_partials(const ak_attention &p, int n, ak_sequence &sequence) const {
-        int partition = is_batch_invariant() ? invariant_partition(p, n) : n;
-        Location end = locate(p, partition, kLastTile);
-        if (end.b >= p.batch) return {};
-        SequenceTiles tiles = tiles_of(p, end.b);
-        sequence = tiles.sequence;
+    DEVICE SplitPlace place_of(const ak_attention &p, const Split &split) const {
+        const ak_sequence &sequence = split.tiles.sequence;
+        uint32_t tiles_per_cta = split.tiles_per_cta;
+        SplitPlace place;
+        place.index = (ak_max(split.begin, 0) + tiles_per_cta - 1) / tiles_per_cta;
+        place.count = place.index + (split.tiles.count - split.begin - 1) / tiles_per_cta + 1;
 
-        int begin = end.tiles_before - partition * end.tiles_per_cta; // of the sequence, within the partition
-        int tiles_per_cta = end.tiles_per_cta;
-        if (is_batch_invariant()) {
-            int split = partition - end.tiles_before;
-            if (split > 1) return {};
-            partition -= split;
-            begin = 0;
-            tiles_per_cta = invariant_tiles_per_cta(tiles);
-        }
-        if (begin < 0 || !tiles.count) return {};
-        int first = partial_index(p, sequence, partition, 0, tiles_per_cta);
-        return {first, (begin + tiles.count - 1) / tiles_per_cta + 1};
+        int first_partition = split.partition - place.index;
+        place.combine_entry = has_entry_for_each_sequence(p) ? sequence.index - first_sequence : first_partition;
+        place.first_partial = is_batch_invariant() ? first_partition : first_partition + place.combine_entry;
+        if (is_numbered_by_token) place.first_partial = sequence.kv.start / kMinKeysPerPartial;
+        return place;
     }
 
   private:
-    enum Edge : bool { kFirstTile, kLastTile };
-
-    // The sequence that holds a tile. With batch_invariant it counts each partition as one tile, so that
-    // partition - tiles_before is the number of the split within its sequence.
+    // The sequence that holds a partition's first tile. With batch_invariant it counts each partition as one tile, so
+    // that partition - tiles_before is the number of the split within its sequence.
     struct Location {
         int b;            // the batch size, past the last sequence
         int tiles_before; // those of all earlier sequences, with their overhead
         int tiles_per_cta;
     };
 
-    // For a partition that begins `begin` tiles into the sequence.
-    DEVICE int partial_index(const ak_attention &p, const ak_sequence &sequence, int partition, int begin,
-                             int tiles_per_cta) const {
-        if (!is_batch_invariant() && p.batch <= partitions) return partition + sequence.index;
-        return other_partial_index(sequence.kv.start, partition, begin, tiles_per_cta);
+    HOST_DEVICE bool decodes(ak_extent queries) const { return queries.padded_length && queries.length <= max_tokens; }
+
+    DEVICE bool has_entry_for_each_sequence(const ak_attention &p) const {
+        return is_batch_invariant() || p.batch <= partitions;
     }
 
-    OUT_OF_LINE int other_partial_index(int first_key, int partition, int begin, int tiles_per_cta) const {
-        if (is_batch_invariant() && !is_numbered_by_token) return partition;
-        int earlier_splits = begin > 0 ? (begin - 1) / tiles_per_cta + 1 : 0;
-        if (is_numbered_by_token) return first_key / kMinKeysPerPartial + earlier_splits;
-        return partition + (partition - earlier_splits);
-    }
-
-    // That of the nth sequence to combine: its first split's, or its second's where there are fewer of those.
-    DEVICE int invariant_partition(const ak_attention &p, int n) const {
-        if (!is_numbered_by_token) return n * partitions_per_sequence.value;
-        return p.batch <= partitions - p.batch ? n : p.batch + n;
-    }
-
-    static DEVICE int tile_at(int partition, Edge edge, int tiles_per_cta) {
-        return edge == kFirstTile ? partition * tiles_per_cta : (partition + 1) * tiles_per_cta - 1;
-    }
-
-    // This and the other rare paths are out of line, to keep the code of a short uniform call short.
-    static OUT_OF_LINE int invariant_tiles_per_cta(SequenceTiles tiles) {
-        return tiles.count ? (tiles.count - 1) / invariant_splits(tiles.count) + 1 : 1;
-    }
-
-    DEVICE Location locate(const ak_attention &p, int partition, Edge edge) const {
-        if (!uniform_tiles_per_cta)
-            return is_batch_invariant() ? locate_invariant(p, partition) : search(p, partition, edge);
-        int b = ak_divide(tile_at(partition, edge, uniform_tiles_per_cta), uniform_sequence_tiles);
+    DEVICE Location locate(const ak_attention &p, int partition) const {
+        if (!uniform_tiles_per_cta) return is_batch_invariant() ? locate_invariant(p, partition) : search(p, partition);
+        int b = ak_divide(partition * uniform_tiles_per_cta, uniform_sequence_tiles);
         return {b, b * uniform_sequence_tiles.value, uniform_tiles_per_cta};
     }
 
-    OUT_OF_LINE Location locate_invariant(const ak_attention &p, int partition) const {
+    DEVICE Location locate_invariant(const ak_attention &p, int partition) const {
         if (!is_numbered_by_token) {
             int n = ak_divide(partition, partitions_per_sequence);
             return {first_sequence + n, n * partitions_per_sequence.value, 1};
@@ -223,30 +197,35 @@ struct SplitKv {
         return {b, partition - split, 1};
     }
 
-    // Every warp takes prefix sums of the sequences' tiles, with a lane for each sequence. The same code runs twice:
-    // to find the total, which gives tiles_per_cta, and then to find the tile.
-    OUT_OF_LINE Location search(const ak_attention &p, int partition, Edge edge) const {
-        int tiles_per_cta = 0; // during the first pass
-        int wanted_tile = INT32_MAX;
-        int lane_tiles = 0;
-        rolled_for (;;) {
-            int tiles_before = 0;
-            rolled_for (int first_b = 0; first_b < p.batch; first_b += kWarpSize) {
-                // A batch that fits one warp is read only once.
-                if (!tiles_per_cta || p.batch > kWarpSize) {
-                    int b = first_b + lane_id();
-                    lane_tiles = b < p.batch ? tiles_of(p, b).with_overhead() : 0;
-                }
-                int prefix_sum = warp_prefix_sum(lane_tiles);
-                int lane = first_lane(tiles_before + prefix_sum > wanted_tile);
-                if (lane >= 0)
-                    return {first_b + lane, tiles_before + shfl(prefix_sum - lane_tiles, lane), tiles_per_cta};
-                tiles_before += shfl(prefix_sum, kWarpSize - 1);
+    // Each thread adds up the tiles of a run of sequences, and a prefix sum over the CTA finds the run that holds the
+    // wanted tile. The next round divides that run. The first round also gives the total, and so tiles_per_cta.
+    DEVICE Location search(const ak_attention &p, int partition) const {
+        Scratch &scratch = SmemLayout::scratch();
+        Location found = {};
+        int sequences = p.batch;
+        do {
+            int run = (sequences - 1) / blockDim.x + 1;
+            int run_begin = ak_min(threadIdx.x * run, sequences);
+            int run_end = ak_min(run_begin + run, sequences);
+            int run_tiles = 0;
+            rolled_for (int n = run_begin; n < run_end; n++) run_tiles += tiles_of(p, found.b + n).with_overhead();
+
+            CtaSums<int> sums = cta_sums(run_tiles, scratch.warp_sums);
+            if (!found.tiles_per_cta) found.tiles_per_cta = tiles_per_cta_for(sums.total);
+            int wanted_tile = partition * found.tiles_per_cta - found.tiles_before;
+            if (wanted_tile >= sums.total) return {p.batch};
+
+            if (wanted_tile >= sums.before && wanted_tile < sums.before + run_tiles) {
+                scratch.first_sequence = found.b + run_begin;
+                scratch.sequences = run_end - run_begin;
+                scratch.tiles_before = found.tiles_before + sums.before;
             }
-            if (tiles_per_cta) return {p.batch};
-            tiles_per_cta = tiles_per_cta_for(tiles_before);
-            wanted_tile = tile_at(partition, edge, tiles_per_cta);
-        }
+            __syncthreads();
+            found.b = scratch.first_sequence;
+            found.tiles_before = scratch.tiles_before;
+            sequences = scratch.sequences;
+        } while (sequences > 1);
+        return found;
     }
 };
 

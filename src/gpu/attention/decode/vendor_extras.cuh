@@ -1,29 +1,54 @@
 // Two things that a vendor may add to decode, by naming their headers in its vendor.cuh.
 #pragma once
 
-#include "core/attention/problem.h"
-#include "core/device.h"
+#include "gpu/attention/decode/config.cuh"
 
-// A Reader (kv_reader.cuh) that turns fp8, q8_0 or q4_0 rows in smem into f16 operands, and has `q_column`. Without it
-// such rows are converted on their way into smem.
-#ifdef AK_DECODE_DEQUANTISING_READER
-#include AK_DECODE_DEQUANTISING_READER
-#define AK_HAS_DEQUANTISING_READER 1
-#else
-#define AK_HAS_DEQUANTISING_READER 0
 namespace ak::decode {
-template <int32_t kCacheType, int kStride> class DequantisingReader;
-}
+
+// What a Reader reads: 16 rows of K or of V in smem.
+struct SubtileRows {
+    const char *bytes;
+    uint32_t stride;
+    int k_channels;                       // what follows them is not zeros but another head's, and may be NaN
+    uint32_t first_address, token_stride; // in the cache
+
+    // Past them, K's last 32 channels are read again. Q has zeros there.
+    DEVICE int k_channel(int channel) const { return ak_min(channel, k_channels - AK_QUANT_BLOCK); }
+
+    // Quantised rows are copied from the 16-byte boundary before them, so row r starts this many bytes into its place.
+    // That is the same for row r + 8, and the host makes sure that it is the same in every page.
+    DEVICE int misalignment(int r) const { return static_cast<int>((first_address + r * token_stride) % kCopyBytes); }
+};
+
+// What a Reader returns: the B operands of 32 channels, which is one block of a quantised row.
+template <typename Fragment> struct FragmentPair {
+    Fragment halves[2];
+};
+
+} // namespace ak::decode
+
+// Readers (kv_reader.cuh) of swizzled and of quantised rows. Without them, rows in smem are padded, and compressed ones
+// are converted on their way there.
+#ifdef AK_DECODE_READERS
+#include AK_DECODE_READERS
+#define AK_HAS_DECODE_READERS 1
+#else
+#define AK_HAS_DECODE_READERS 0
+namespace ak::decode {
+template <typename T, typename Rows> struct SwizzledReader {};
+template <int32_t kRowType> struct QuantisedReader {};
+DEVICE int dequantised_q_column(int channel) { return channel; }
+} // namespace ak::decode
 #endif
 
-// A loader that brings 16 rows of K or V with one TMA copy, which reports to an mbarrier. The stand-in declines every
+// A loader that brings 16 quantised rows with one TMA copy, which reports to an mbarrier. The stand-in declines every
 // cache, so its device functions never run.
 #ifdef AK_DECODE_TMA_LOADER
 #include AK_DECODE_TMA_LOADER
 #else
 namespace ak::decode {
 struct TmaLoader {
-    bool describe(const ak_device &, const ak_attention &, const ak_rows &, int, int) { return false; }
+    bool describe(const ak_device &, const ak_attention &, ak_rows, int, int, int) { return false; }
     static DEVICE void init_mbarrier(void *) {}
     static DEVICE void expect_bytes(void *, int) {}
     DEVICE void start(char *, int, int, int, void *) const {}
@@ -35,7 +60,7 @@ struct TmaLoader {
 
 namespace ak::decode {
 
-// Whether an instance with this MMA type can hold compressed rows in smem as they are.
-HOST_DEVICE constexpr bool can_dequantise(int32_t mma_type) { return AK_HAS_DEQUANTISING_READER && mma_type != AK_F32; }
+// Whether an instance with this MMA type has the Readers.
+HOST_DEVICE constexpr bool has_vendor_readers(int32_t mma_type) { return AK_HAS_DECODE_READERS && mma_type != AK_F32; }
 
 } // namespace ak::decode

@@ -4,6 +4,7 @@
 #include "gpu/attention/prefill/conversion.cuh"
 
 #include "core/attention/tile_mask.h"
+#include "gpu/attention/pages.cuh"
 #include "gpu/attention/token_tiles.cuh"
 #include "gpu/common/operand_type.cuh"
 #include "gpu/common/rows.cuh"
@@ -16,7 +17,7 @@ constexpr int kTokensPerCta = 4;
 constexpr int kChunk = 8;                  // 16-bit values in one 16-byte store
 constexpr int kLongestKvTile = 128;        // of any prefill kernel
 constexpr int kMaxHeads = 1 << 20;         // a CTA counts its chunks in 32 bits
-constexpr double kMaxCacheBytes = 1 << 30; // a larger cache is left for the generic kernel to convert as it loads
+constexpr double kMaxCacheBytes = 1 << 30; // a larger cache is left for the prefill kernel to convert as it loads
 
 struct ConversionParams {
     ak_attention problem;
@@ -48,7 +49,10 @@ template <typename T> __global__ void __launch_bounds__(kThreads) convert_rows(G
         int head = ak_divide(in_token, params.row_chunks);
         int chunk = ak_remainder(in_token, params.row_chunks);
         uint4 values = {};
-        if (token >= needed.begin && token < needed.end) {
+        bool is_needed = token >= needed.begin && token < needed.end;
+        if (is_needed && params.is_kv && p.page_table.data)
+            is_needed = !is_hidden_page(ak_int_at(&p.page_table, b, ak_divide(token, p.page_size), 0));
+        if (is_needed) {
             const char *row = params.is_kv ? ak_key_row(&p, &params.from, &sequence, token, head)
                                            : ak_query_row(&params.from, &sequence, token, head);
             values = convert_chunk<T>(params.from.type, row, chunk * kChunk, params.row_chunks.value * kChunk);
@@ -73,22 +77,22 @@ ak_rows take_copy(const ak_attention &p, const ak_varlen &varlen, int heads, int
     return rows;
 }
 
-// Which inputs are converted, if the cache is not too large. It depends on no length and no address.
+// Which inputs are converted, if the cache is not too large. It depends on no length.
 struct Inputs {
     bool q = false;
     bool k = false;
     bool v = false;
 
-    Inputs(const ak_device &device, const ak_attention &p, bool with_q) {
+    Inputs(const ak_device &device, const ak_attention &p, ConversionNeeds needs) {
         int32_t type = p.compute_type;
         bool whole_chunks = p.head_size % kChunk == 0 && p.value_size % kChunk == 0;
         if (type == AK_F32 || !has_mma(device, type) || !whole_chunks || p.q_heads > kMaxHeads) return;
-        q = with_q && p.q.type != type;
+        q = needs.q && p.q.type != type;
 
-        // The limit on the size depends on the batch, which batch_invariant forbids. And with query positions, the
-        // pages that are safe to read are not known without reading every position.
+        // The limit on the size depends on the batch, which must not change any bit under batch_invariant. And with
+        // query positions, the pages that are safe to read are not known without reading every position.
         bool paged = p.page_table.data;
-        if (p.batch_invariant || (paged && p.q_tables.positions.data)) return;
+        if ((p.batch_invariant && !needs.keeps_bits) || (paged && p.q_tables.positions.data)) return;
         // K and V share the page table, so neither can leave it alone.
         k = p.k.type != type || (paged && p.v.type != type);
         v = p.v.type != type || (paged && k);
@@ -97,8 +101,8 @@ struct Inputs {
 
 } // namespace
 
-Conversion Conversion::of(const ak_device &device, const ak_attention &p, bool with_q, Workspace &workspace) {
-    Inputs inputs(device, p, with_q);
+Conversion Conversion::of(const ak_device &device, const ak_attention &p, ConversionNeeds needs, Workspace &workspace) {
+    Inputs inputs(device, p, needs);
     bool fits = p.keys.max_length && copy_bytes(p, p.keys, p.kv_heads, p.head_size + p.value_size) <= kMaxCacheBytes;
     Conversion conversion = {p, inputs.q, inputs.k && fits, inputs.v && fits};
     ak_attention &converted = conversion.converted;
@@ -112,8 +116,8 @@ Conversion Conversion::of(const ak_device &device, const ak_attention &p, bool w
     return conversion;
 }
 
-int64_t Conversion::workspace_bound(const ak_device &device, const ak_attention &p, bool with_q) {
-    Inputs inputs(device, p, with_q);
+int64_t Conversion::workspace_bound(const ak_device &device, const ak_attention &p, ConversionNeeds needs) {
+    Inputs inputs(device, p, needs);
     Workspace workspace = {};
     if (inputs.q) take_copy(p, p.queries, p.q_heads, p.head_size, workspace);
     // A cache past the limit needs nothing, but a shorter one may need all of the limit.

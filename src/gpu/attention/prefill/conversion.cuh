@@ -6,13 +6,19 @@
 
 namespace ak {
 
+// What the prefill kernel asks of it.
+struct ConversionNeeds {
+    bool q;          // Q must have the compute type
+    bool keeps_bits; // the kernel gives the same bits whether or not K and V were converted
+};
+
 struct Conversion {
     ak_attention converted; // the problem over the converted inputs; converted K and V are never paged
     bool q, k, v;           // which are converted
 
-    static Conversion of(const ak_device &device, const ak_attention &p, bool with_q, Workspace &workspace);
+    static Conversion of(const ak_device &device, const ak_attention &p, ConversionNeeds needs, Workspace &workspace);
     // At least what `of` takes, by the rules of ak_operator's workspace_bound.
-    static int64_t workspace_bound(const ak_device &device, const ak_attention &p, bool with_q);
+    static int64_t workspace_bound(const ak_device &device, const ak_attention &p, ConversionNeeds needs);
 
     // Leaves out the sequences of up to `decode_tokens` queries.
     ak_status launch(const ak_call &call, const ak_attention &original, int decode_tokens) const;

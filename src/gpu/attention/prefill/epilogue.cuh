@@ -15,19 +15,31 @@ DEVICE void store_aligned_row(const AccFragment (&out)[kFragments], char *to, in
 }
 
 // `out` is the warp's O: the work tile's 16 rows from `first_row`, and the channels from `channel` on. Rows that are
-// not `aligned` are stored value by value.
+// not `aligned` are stored value by value. One of several splits stores its partial result instead, from the plan's
+// `partial_row` on.
 template <int kFragments>
 DEVICE void store_output(AccFragment (&out)[kFragments], const OnlineSoftmax &softmax, const AttentionParams &params,
-                         const WorkTile &work, int first_row, int channel, bool aligned) {
+                         const WorkTile &work, int first_row, int channel, bool aligned, const int &partial_row) {
     const ak_attention &p = params.problem;
-    int type = p.out.type;
-    int bytes = ak_float_bytes(type);
     unrolled_for (int r = 0; r < AccFragment::kRows; r++) {
+        bool is_partial = partial_row != kNoPartialRow;
+        int type = is_partial ? AK_F32 : p.out.type;
+        int bytes = ak_float_bytes(type);
         QueryRow row = params.scheduler.row(work, first_row + AccFragment::row(r));
         bool stores_lse = row.stored && channel == 0 && AccFragment::first_column() == 0;
-        float factor = ak_finish_row(&p, &work.sequence, row.token, row.head, work.kv_head, softmax.row_max[r],
-                                     softmax.total_sum(r), stores_lse);
-        char *to = ak_query_row(&p.out, &work.sequence, row.token, row.head) + channel * bytes;
+        ak_softmax_state state = {softmax.row_max[r], softmax.total_sum(r)};
+        float factor = 1;
+        char *to;
+        if (is_partial) {
+            float *partial = params.plan.partials.row(partial_row + first_row + AccFragment::row(r));
+            if (stores_lse) *ak_partial_state(partial, p.value_size) = state;
+            to = reinterpret_cast<char *>(partial);
+        } else {
+            factor =
+                ak_finish_row(&p, &work.sequence, row.token, row.head, work.kv_head, state.max, state.sum, stores_lse);
+            to = ak_query_row(&p.out, &work.sequence, row.token, row.head);
+        }
+        to += channel * bytes;
         int count = row.stored ? p.value_size - channel : 0;
 
         for_each_element(out, [&](float &x, int row_of_x, int) { x *= row_of_x == r ? factor : 1; });

@@ -3,8 +3,8 @@
 //
 //   for each KV tile:   S = Q K^T      P = online softmax(S)      O += P V
 //
-// A CTA takes one work tile. Each warp owns some of its query rows, and keeps their S and O in registers. K and V have
-// one smem buffer each: V loads under Q K^T, and the next K under the softmax and P V.
+// A CTA takes one work tile, or one split of it. Each warp owns some of its query rows, and keeps their S and O in
+// registers. K and V have one smem buffer each: V loads under Q K^T, and the next K under the softmax and P V.
 #pragma once
 
 #include "gpu/attention/prefill/epilogue.cuh"
@@ -55,12 +55,14 @@ template <typename Config> struct Prefill {
     const PrefillParams &params;
     const ak_attention &p;
     const WorkTile &work;
+    WorkItem item;
     typename Config::Smem &smem;
 
     DEVICE void run() const {
         Output out = {};
         OnlineSoftmax softmax[kRowFragments];
         KvIterator<kTileN, kAllOptions> tiles(params, work);
+        tiles.narrow(params, work, item.share());
         bool more = tiles.advance(params, work);
         if (more) {
             if (!has_wide_head()) load_q(0);
@@ -68,7 +70,7 @@ template <typename Config> struct Prefill {
         }
         while (more) {
             int key = tiles.key;
-            int mask = tiles.mask;
+            int mask = tiles.mask | (touches_hidden_page<kTileN>(params, work, key, tiles.visible) ? kPageMask : 0);
 
             // S = Q K^T
             Scores scores = {};
@@ -86,9 +88,11 @@ template <typename Config> struct Prefill {
             if (more) load_k(tiles.key, tiles.visible, 0);
 
             // P = exp(S - row_max), in place
+            HiddenKeys<kTileN> hidden = {};
+            if (mask & kPageMask) hidden.find(params, work, key);
             unrolled_for (int m = 0; m < kRowFragments; m++) {
-                ScoreMod<kTileN / 16> score_mod(params, work, first_row(m), key);
-                ScoreScale scale = score_mod.template apply<kAllOptions, kPrecise<T>>(scores[m], mask, [] {});
+                ScoreMod<kTileN / 16> score_mod(params, work, first_row(m), key, &hidden);
+                ScoreScale scale = score_mod.template apply<kAllOptions>(scores[m], mask, [] {}, kPrecise<T>);
                 softmax[m].update(scores[m], scale).apply(out[m]);
                 if (kAllOptions && p.dropout.threshold) score_mod.apply_dropout(scores[m]);
             }
@@ -101,7 +105,7 @@ template <typename Config> struct Prefill {
             // Dropout's scale comes last, since on P it could overflow f16.
             if (kAllOptions) for_each_element(out[m], [&](float &x, int, int) { x *= p.dropout.keep_scale; });
             store_output(out[m], softmax[m], params, work, first_row(m), value_channel(),
-                         !kAllOptions || params.aligned_out);
+                         !kAllOptions || params.aligned_out, item.partial_row);
         }
     }
 
@@ -121,15 +125,19 @@ template <typename Config> struct Prefill {
         load_rows<Config::kThreads>(smem.q, {p.q.type, channel, p.head_size, params.direct_q}, is_valid, source);
     }
 
-    // Keys outside the visible range become zeros, since their memory may hold NaN.
+    // Keys outside the visible range or in a hidden page become zeros, since their memory may hold NaN.
     DEVICE void load_kv(SmemTile<T, kTileN, kWidth> &to, const ak_rows &rows, RowSlice slice, int key,
                         ak_range visible) const {
         int begin = visible.begin - key;
         int end = visible.end - key;
         const char *first = ak_row(&rows, work.sequence.index, work.sequence.kv.start + key, work.kv_head);
-        auto is_visible = [&](int r) { return r >= begin && r < end; };
+        auto is_in_range = [&](int r) { return r >= begin && r < end; };
+        if (!kAllOptions || !p.page_table.data) {
+            load_rows<Config::kThreads>(to, slice, is_in_range, [&](int r) { return first + r * rows.token_stride; });
+            return;
+        }
+        auto is_visible = [&](int r) { return is_in_range(r) && !is_in_hidden_page(params, work, key + r); };
         auto source = [&](int r) {
-            if (!kAllOptions || !p.page_table.data) return first + r * rows.token_stride;
             return ak_key_row(&p, &rows, &work.sequence, key + ak_min(r, end - 1), work.kv_head);
         };
         load_rows<Config::kThreads>(to, slice, is_visible, source);
@@ -178,14 +186,21 @@ template <typename Config> struct Prefill {
     }
 };
 
-// Grid: [work tile][kWidth channels of V]
+// Grid: [work tile, or item of the plan][kWidth channels of V]
 template <typename Config>
 __global__ void MAX_REGISTERS(255, Config::kThreads) prefill_kernel(GRID_CONSTANT PrefillParams params) {
     if constexpr (Mma<typename Config::T>::kCompiled) {
         WorkTile work;
-        if (!params.locate(blockIdx.x, work)) return;
+        WorkItem item = WorkItem::whole(blockIdx.x);
+        if (params.plan.queues) {
+            if (blockIdx.x >= params.plan.item_count()) return;
+            item = params.plan.items[blockIdx.x];
+            work = params.plan.tiles[item.tile];
+        } else if (!params.locate(item.tile, work)) {
+            return;
+        }
         auto &smem = *reinterpret_cast<typename Config::Smem *>(dynamic_smem());
-        Prefill<Config>{params, params.problem, work, smem}.run();
+        Prefill<Config>{params, params.problem, work, item, smem}.run();
     }
 }
 

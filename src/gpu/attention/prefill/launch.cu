@@ -20,14 +20,13 @@ const char *GenericPrefill::why_not_prefill(const ak_device &, const ak_attentio
 ak_status GenericPrefill::launch_prefill(const ak_call &call, const AttentionParams &common) const {
     const ak_attention &p = common.problem;
     PrefillParams params = {common};
-    params.scheduler = TileScheduler::of(p, tile_rows, call.device->l2_bytes);
     params.direct_q = is_direct(p.q, p.head_size, type);
     params.direct_k = is_direct(p.k, p.head_size, type);
     params.direct_v = is_direct(p.v, p.value_size, type);
     params.aligned_out = is_aligned(p.out, p.value_size);
-    AK_TRY(check_cta_count(params.scheduler.work_tiles, call.error));
 
-    LaunchConfig config = {params.scheduler.work_tiles, threads, smem_bytes};
+    LaunchConfig config = {params.plan.queues ? params.plan.max_items : params.scheduler.work_tiles, threads,
+                           smem_bytes};
     config.ctas_y = static_cast<int>(ak_ceil_div(p.value_size, width));
     return ak::launch(call, function, config, params);
 }

@@ -12,7 +12,6 @@ struct GenericPrefill final : PrefillKernel {
     void (*function)(PrefillParams) = nullptr;
     bool all_options = false;
     int width = 0;
-    int tile_rows = 0;
     int threads = 0;
 
     const char *why_not_prefill(const ak_device &device, const ak_attention &p) const override;

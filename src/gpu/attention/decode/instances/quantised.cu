@@ -1,4 +1,4 @@
-// Plain decode over fp8, q8_0 and q4_0 caches of the commonest head size. The instances with options take the others.
+// Decode over fp8, q8_0 and q4_0 caches.
 #include AK_VENDOR_HEADER
 
 #include "gpu/attention/decode/instances/instances.cuh"
@@ -6,11 +6,14 @@
 namespace ak::decode {
 
 const ak_kernel_family *quantised_kernels() {
-#if AK_HAS_DEQUANTISING_READER
+#if AK_HAS_DECODE_READERS
     static const KernelFamily family{
-        instance<PlainCompressed<AK_FP8_E4M3, 128>>(AK_DECODE_NAME("fp8-d128")),
-        instance<PlainCompressed<AK_Q8_0, 128>>(AK_DECODE_NAME("q8_0-d128")),
-        instance<PlainCompressed<AK_Q4_0, 128>>(AK_DECODE_NAME("q4_0-d128")),
+        instance<Quantised<64>>(AK_DECODE_NAME("quantised-d64")),
+        instance<Quantised<128>>(AK_DECODE_NAME("quantised-d128")),
+        instance<QuantisedWithOptions<128>>(AK_DECODE_NAME("quantised-d128-options")),
+        instance<Quantised<256>>(AK_DECODE_NAME("quantised-d256")),
+        instance<QuantisedWithOptions<256>>(AK_DECODE_NAME("quantised-d256-options")),
+        instance<QuantisedWithOptions<576>>(AK_DECODE_NAME("quantised-d576-options")),
     };
 #else
     static const ak_kernel_family family = {};

@@ -17,9 +17,14 @@ namespace ak {
 
 template <typename T> T shfl(T x, int lane) { return emulator::shuffle(x, lane); }
 template <typename T> T shfl_xor(T x, int lane_mask) { return emulator::shuffle(x, threadIdx.x ^ lane_mask); }
+using emulator::ballot;
 inline bool warp_any(bool x) { return emulator::ballot(x) != 0; }
 inline int first_lane(bool x) { return __builtin_ffsll(emulator::ballot(x)) - 1; }
 inline void sync_warp() { emulator::sync_warp(); }
+
+// ---- atomic.cuh ----
+
+inline unsigned long long atomic_add_acq_rel(unsigned long long *to, unsigned long long x) { return atomicAdd(to, x); }
 
 // ---- registers.cuh and griddepcontrol.cuh ----
 
@@ -33,9 +38,11 @@ inline void wait_for_prior_grid() {}
 
 inline void cp_async(void *to, const void *from, bool in_bounds) { emulator::cp_async(to, from, in_bounds ? 16 : 0); }
 
-template <bool kLineAligned> void cp_async_streaming(void *to, const void *from, int bytes, bool predicate) {
+inline void cp_async_streaming(void *to, const void *from, int bytes, bool predicate = true) {
     if (predicate) emulator::cp_async(to, from, bytes);
 }
+
+inline void prefetch(const void *) {}
 
 using emulator::cp_async_commit;
 using emulator::cp_async_wait;
@@ -54,6 +61,8 @@ inline uint32_t pack(int32_t type, float low, float high) {
 }
 
 inline float unpack(int32_t type, uint16_t bits) { return type == AK_F16 ? ak_from_f16(bits) : ak_from_bf16(bits); }
+
+inline uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t flip) { return (x & mask) ^ flip; }
 
 inline uint32_t hsub2(uint32_t a, uint32_t b) {
     return pack(AK_F16, ak_from_f16(a) - ak_from_f16(b), ak_from_f16(a >> 16) - ak_from_f16(b >> 16));
