@@ -8,7 +8,7 @@ import chart
 from tables import Results, all_tables
 
 PAGES = ("README.md", "docs/performance.md")
-CHARTED_RUNS = ("gpu-peers", "cpu-peers")
+CHARTED_RUNS = ("gpu-peers", "gpu-serving", "cpu-peers")
 MARKED_TABLE = re.compile(r"^<!-- table: (\S+) -->\n.*?^<!-- end -->$", re.MULTILINE | re.DOTALL)
 
 
@@ -24,7 +24,7 @@ def main() -> None:
     results = Results(root / "bench/results")
     charted = [results.runs[name] for name in CHARTED_RUNS if name in results.runs]
     if not charted:
-        raise SystemExit(f"bench/results has neither {' nor '.join(CHARTED_RUNS)}; bench/record.py makes them")
+        raise SystemExit(f"bench/results has none of {', '.join(CHARTED_RUNS)}; bench/record.py makes them")
 
     tables = all_tables(results)
     for page in PAGES:

@@ -16,6 +16,15 @@ GPU_CASES = {
         "prefill-d256",
         "prefill-packed",
     ],
+    "MLA decode": ["decode-mla", "decode-mla-128", "decode-mla-2-tokens", "decode-mla-32k"],
+    "sparse attention": ["splash-1k", "documents-1500", "blocks-10"],
+    "backward pass": ["backward-4k", "backward-8k-full", "backward-d64", "backward-d256"],
+    "bias, either pass": ["bias-t5", "bias-keys", "bias-swin", "backward-bias"],
+    "dropout, either pass": ["dropout-batch", "backward-dropout"],
+    "SSD scan": ["ssd-4k", "ssd-2k", "ssd-long"],
+    "SSD step": ["ssd-step"],
+}
+GPU_SERVING_CASES = {
     "decode": ["decode-1k", "decode-32k", "decode-128k", "decode-batch"],
     "paged decode": [
         "decode-128k-paged",
@@ -27,13 +36,6 @@ GPU_CASES = {
         "serve-4-tokens",
     ],
     "paged prefill": ["options-paged", "serve-mixed", "serve-mixed-page-1", "serve-chunk"],
-    "MLA decode": ["decode-mla", "decode-mla-128", "decode-mla-2-tokens", "decode-mla-32k"],
-    "sparse attention": ["splash-1k", "documents-1500", "blocks-10"],
-    "backward pass": ["backward-4k", "backward-8k-full", "backward-d64", "backward-d256"],
-    "bias, either pass": ["bias-t5", "bias-keys", "bias-swin", "backward-bias"],
-    "dropout, either pass": ["dropout-batch", "backward-dropout"],
-    "SSD scan": ["ssd-4k", "ssd-2k", "ssd-long"],
-    "SSD step": ["ssd-step"],
 }
 CPU_CASES = {
     "prefill": ["prefill-2k", "prefill-2k-f16", "prefill-2k-bf16", "prefill-encoder", "prefill-4k-full"],
@@ -66,12 +68,23 @@ GPU_OPTIONS = {
     "The same, with causality as a bias": "llama-bias",
 }
 GPU_CACHES = {
-    "bf16": "decode-128k",
-    "bf16, with `batch_invariant`": "decode-128k-invariant",
-    "fp8": "decode-128k-fp8",
-    "q8_0": "decode-128k-q8_0",
-    "q4_0": "decode-128k-q4_0",
+    "fp8": "cache-fp8",
+    "q8_0": "cache-q8_0",
+    "q4_0": "cache-q4_0",
+    "fp8, D64": "cache-fp8-d64",
+    "q8_0, D64": "cache-q8_0-d64",
+    "q4_0, D64": "cache-q4_0-d64",
 }
+GPU_DECODES = {
+    "f32 queries and products": "decode-8k-f32-queries",
+    "A layout that shows the last quarter of the keys": "decode-8k-clustered",
+    "4096 sequences of 64 keys, in pages of 16": "decode-short",
+    "One sequence of 131,072 keys, with `batch_invariant`": "decode-128k-invariant",
+}
+# What each of those is measured against.
+GPU_BASELINES = {case: f"{case}-as-bf16" for case in GPU_CACHES.values()} | dict.fromkeys(
+    GPU_DECODES.values(), "decode-8k"
+)
 CPU_CACHES = {
     "f32": "decode-32k",
     "f16": "decode-32k-f16",
@@ -149,10 +162,12 @@ _AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
-_GPU_ALONE = _select(GPU_OPTIONS.values(), GPU_CACHES.values(), BLOCK_SHARES.values(), GPU_GROWTH_CASES)
+_GPU_ALONE = _select(GPU_OPTIONS.values(), BLOCK_SHARES.values(), GPU_GROWTH_CASES)
 
 RUNS = {
     "gpu-peers": Run(True, [*_CUDA, "--rounds", "41", *_select(*GPU_CASES.values())]),
+    "gpu-serving": Run(True, [*_CUDA, "--rounds", "41", *_select(*GPU_SERVING_CASES.values())]),
+    "gpu-decode": Run(False, [*_CUDA, *_select(GPU_BASELINES, sorted(set(GPU_BASELINES.values())))]),
     "gpu-alone": Run(False, [*_CUDA, *_GPU_ALONE]),
     "gpu-generic": Run(False, [*_CUDA, *_select(["options-none"])], {"ATTNKIT_CUDA_ARCH": "80"}),
     "gpu-longer": Run(False, [*_CUDA, *_LONGER, *_select(GPU_GROWTH_CASES)]),

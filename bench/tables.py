@@ -109,11 +109,11 @@ def _comparison(results: Results, run: str, cases: list[str], unit: str) -> str:
     return _markdown(["Case", "Shape", f"attnkit, {unit}", *libraries[1:], "Ratio"], map(cells, cases))
 
 
-def _summary(results: Results, run: str, subjects: dict[str, list[str]]) -> str:
-    """The range of each subject's ratios, and whether attnkit is behind."""
+def _summary(results: Results, subjects: dict[str, tuple[str, list[str]]]) -> str:
+    """The range of each subject's ratios, and whether attnkit is behind. A subject is a run and some of its cases."""
 
     def cells(subject: str) -> list[str]:
-        leads = [ahead for row in results.rows(run, subjects[subject]) if (ahead := lead(row))]
+        leads = [ahead for row in results.rows(*subjects[subject]) if (ahead := lead(row))]
         if not leads:
             return [subject, NOT_MEASURED]
         ratios = [round(ratio, 2) for ratio, _ in leads]
@@ -125,8 +125,11 @@ def _summary(results: Results, run: str, subjects: dict[str, list[str]]) -> str:
             text += f", **behind** in {behind} of {len(ratios)} cases"
         return [subject, text, ", ".join(sorted({peer for _, peer in leads}, key=str.lower))]
 
-    device = results.runs[run]["device"] if run in results.runs else NOT_MEASURED
-    return _markdown([device, "attnkit's speed over the fastest peer's", "Fastest peers"], map(cells, subjects))
+    devices = {results.runs[run]["device"] for run, _ in subjects.values() if run in results.runs}
+    return _markdown(
+        [" and ".join(sorted(devices)) or NOT_MEASURED, "attnkit's speed over the fastest peer's", "Fastest peers"],
+        map(cells, subjects),
+    )
 
 
 def _ggml_summary(results: Results) -> str:
@@ -170,6 +173,18 @@ def _variant(label: str, row: Row | None, unit: str) -> list[str]:
 def _variants(results: Results, run: str, title: str, cases: dict[str, str], unit: str) -> str:
     rows = [_variant(label, results.row(run, case), unit) for label, case in cases.items()]
     return _markdown([title, "Case", unit], rows)
+
+
+def _gpu_bandwidths(results: Results, title: str, cases: dict[str, str]) -> str:
+    def cells(label: str) -> list[str]:
+        row = results.row("gpu-decode", cases[label])
+        baseline = results.row("gpu-decode", suites.GPU_BASELINES[cases[label]])
+        if not row or not baseline:
+            return [label, NOT_MEASURED]
+        speed, baseline_speed = (case["bytes"] / case["median_ms"] / 1e6 for case in (row, baseline))
+        return [*_variant(label, row, "µs"), _figure(speed), f"{speed / baseline_speed:.2f}"]
+
+    return _markdown([title, "Case", "µs", "GB/s", "Share"], map(cells, cases))
 
 
 def _gpu_options(results: Results) -> str:
@@ -261,18 +276,24 @@ def _origins(results: Results) -> str:
 def all_tables(results: Results) -> dict[str, str]:
     """By the name in a page's marker."""
 
+    def in_run(run: str, subjects: dict[str, list[str]]) -> dict[str, tuple[str, list[str]]]:
+        return {subject: (run, cases) for subject, cases in subjects.items()}
+
+    gpu_subjects = in_run("gpu-serving", suites.GPU_SERVING_CASES) | in_run("gpu-peers", suites.GPU_CASES)
+
     def on_gpu(unit: str, *subjects: str) -> str:
-        cases = [case for subject in subjects for case in suites.GPU_CASES[subject]]
-        return _comparison(results, "gpu-peers", cases, unit)
+        run, _ = gpu_subjects[subjects[0]]
+        return _comparison(results, run, [case for subject in subjects for case in gpu_subjects[subject][1]], unit)
 
     cpu_cases = [case for cases in suites.CPU_CASES.values() for case in cases]
     return {
         "origins": _origins(results),
-        "gpu-summary": _summary(results, "gpu-peers", suites.GPU_CASES),
+        "gpu-summary": _summary(results, gpu_subjects),
         "gpu-prefill": on_gpu("TFLOP/s", "prefill"),
         "gpu-options": _gpu_options(results),
         "gpu-decode": on_gpu("µs", "decode"),
-        "gpu-caches": _variants(results, "gpu-alone", "Cache", suites.GPU_CACHES, "µs"),
+        "gpu-caches": _gpu_bandwidths(results, "Cache", suites.GPU_CACHES),
+        "gpu-decodes": _gpu_bandwidths(results, "Call", suites.GPU_DECODES),
         "gpu-paged": on_gpu("µs", "paged decode", "paged prefill"),
         "gpu-mla": on_gpu("µs", "MLA decode"),
         "gpu-sparse": on_gpu("TFLOP/s", "sparse attention"),
@@ -280,7 +301,7 @@ def all_tables(results: Results) -> dict[str, str]:
         "gpu-backward": on_gpu("TFLOP/s", "backward pass"),
         "gpu-bias-dropout": on_gpu("ms", "bias, either pass", "dropout, either pass"),
         "gpu-ssd": on_gpu("ms", "SSD scan", "SSD step"),
-        "cpu-summary": _summary(results, "cpu-peers", suites.CPU_CASES),
+        "cpu-summary": _summary(results, in_run("cpu-peers", suites.CPU_CASES)),
         "cpu-peers": _comparison(results, "cpu-peers", cpu_cases, "ms"),
         "cpu-ggml": _comparison(results, "cpu-ggml", list(suites.GGML_CASES.values()), "ms"),
         "ggml-summary": _ggml_summary(results),

@@ -64,7 +64,7 @@ static double count_bytes(const scenario *s) {
     double keys = 0;
     for (int b = 0; b < s->batch; b++) keys += visible_keys(s, b, 0, q_length_of(s, b) - 1);
     int64_t value_bytes = s->features & V_IN_K ? 0 : bytes_of(s->v_type, s->value_size);
-    return keys * s->kv_heads * (double)(bytes_of(s->k_type, s->head_size) + value_bytes);
+    return keys * share_of_blocks(s) * s->kv_heads * (double)(bytes_of(s->k_type, s->head_size) + value_bytes);
 }
 
 static void print_json_lengths(const char *key, const int *lengths, int count) {

@@ -74,6 +74,11 @@ static const int four_tokens[64] = {SIXTY_TWO(4), 4, 4};
 static const int two_chunks[64] = {SIXTY_TWO(1), 512, 1536};
 #define SERVED(queries, page) CAUSAL | PACKED_Q, .q_lengths = (queries), .kv_lengths = served_keys, .page_size = (page)
 
+// A quantised cache, and a bf16 one of as many bytes.
+#define CACHE(name, cache, d, bf16_keys)                                                                               \
+    CASE(name, AK_BF16, 32, 1, 8192, 32, 8, d, 0, .k_type = (cache)),                                                  \
+        CASE(name "-as-bf16", AK_BF16, 32, 1, bf16_keys, 32, 8, d, 0)
+
 static const scenario gpu_suite[] = {
     CASE("prefill-4k", AK_BF16, 4, 4096, 4096, 32, 8, 128, CAUSAL),
     CASE("prefill-16k", AK_BF16, 1, 16384, 16384, 32, 8, 128, CAUSAL),
@@ -114,6 +119,17 @@ static const scenario gpu_suite[] = {
     CASE("decode-even", AK_BF16, 64, 1, 2055, 32, 8, 128, 0, .page_size = 16),
     CASE("decode-ragged", AK_BF16, 64, 1, 100000, 32, 8, 128, 0, .page_size = 16, .kv_lengths = one_long),
     CASE("decode-8-tokens", AK_BF16, 16, 8, 8192, 32, 8, 128, CAUSAL),
+    CASE("decode-8k", AK_BF16, 32, 1, 8192, 32, 8, 128, 0),
+    CASE("decode-8k-f32-queries", AK_F32, 32, 1, 8192, 32, 8, 128, 0, .k_type = AK_BF16),
+    CASE("decode-8k-clustered", AK_BF16, 32, 1, 8192, 32, 8, 128, 0, BLOCKS(25), .clusters_blocks = true,
+         .layout_heads = SHARED_BY_GROUP),
+    CASE("decode-short", AK_BF16, 4096, 1, 64, 32, 8, 128, 0, .page_size = 16),
+    CACHE("cache-fp8", AK_FP8_E4M3, 128, 4096),
+    CACHE("cache-q8_0", AK_Q8_0, 128, 4352),
+    CACHE("cache-q4_0", AK_Q4_0, 128, 2304),
+    CACHE("cache-fp8-d64", AK_FP8_E4M3, 64, 4096),
+    CACHE("cache-q8_0-d64", AK_Q8_0, 64, 4352),
+    CACHE("cache-q4_0-d64", AK_Q4_0, 64, 2304),
     CASE("decode-mla", AK_BF16, 64, 1, 4096, 16, 1, 576, V_IN_K, .value_size = 512, .page_size = 64),
     CASE("decode-mla-128", AK_BF16, 64, 1, 4096, 128, 1, 576, V_IN_K, .value_size = 512, .page_size = 64),
     CASE("decode-mla-2-tokens", AK_BF16, 64, 2, 4096, 128, 1, 576, V_IN_K | CAUSAL, .value_size = 512, .page_size = 64),

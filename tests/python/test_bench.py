@@ -197,7 +197,7 @@ def test_a_table_names_weak_and_missing_figures(tmp_path):
     seconds = {"attnkit": 20e-6, "cuDNN": 10e-6, "FA2": 40e-6}
     row = {"name": "decode-1k", "seconds": seconds, "left_out": {"FA3": "absent: why"}, "case": small_case()}
     run = {"device": "A GPU", "torch": "2", "commit": "abc", "cases": [row]}
-    (tmp_path / "gpu-peers.json").write_text(json.dumps(run))
+    (tmp_path / "gpu-serving.json").write_text(json.dumps(run))
     page = "<!-- table: gpu-decode -->\nstale\n<!-- end -->\nkept\n<!-- table: gpu-summary -->\n<!-- end -->\n"
 
     lines = publish.with_tables(page, tables.all_tables(tables.Results(tmp_path))).splitlines()
