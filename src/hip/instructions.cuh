@@ -16,6 +16,15 @@ constexpr bool kIsCdna = kWarpSize == 64;
 // ---- Warps ----
 
 template <typename T> DEVICE T shfl(T x, int lane) { return __shfl(x, lane, kWarpSize); }
+
+// From a constant lane the result goes to a scalar register, and so does what is computed from it.
+DEVICE int shfl(int x, int lane) {
+#ifdef __HIP_DEVICE_COMPILE__
+    if (__builtin_constant_p(lane)) return __builtin_amdgcn_readlane(x, lane);
+#endif
+    return __shfl(x, lane, kWarpSize);
+}
+
 template <typename T> DEVICE T shfl_xor(T x, int lane_mask) { return __shfl_xor(x, lane_mask, kWarpSize); }
 DEVICE uint64_t ballot(bool x) { return __ballot(x); }
 DEVICE bool warp_any(bool x) { return __ballot(x) != 0; }

@@ -88,10 +88,11 @@ constexpr int kLoadsInFlight = kRowsInFlight * kMaskTile / kWarpSize; // by each
 DEVICE int classify_rows(const ak_attention &p, const MaskTile &tile, int first_row, int rows) {
     float biases[kLoadsInFlight] = {}; // -inf where the mask hides an element
     auto for_each_entry = [&](const ak_score_table &table, auto visit) {
+        const char *of_head = ak_score_row(&table, tile.sequence.index, tile.head, 0);
         unrolled_for (int n = 0; n < kLoadsInFlight; n++) {
             int i = tile.first_query + ak_min(first_row + n % kRowsInFlight, rows - 1);
             int j = tile.first_key + ak_min(n / kRowsInFlight * kWarpSize + lane_id(), tile.keys - 1);
-            visit(biases[n], ak_score_row(&table, tile.sequence.index, tile.head, i) + j * table.key_stride);
+            visit(biases[n], of_head + i * table.query_stride + j * table.key_stride);
         }
     };
     // The branch on the type is outside the loop, so that the loads are issued together.

@@ -18,9 +18,15 @@ struct DefaultTile {
     // A plain kernel knows a scale, lengths, causality, windows, chunks and pages. This adds softcap, ALiBi, a bias,
     // and masks from tensors: segments, positions, splash masks and layouts.
     static constexpr bool kAllOptions = false;
-    // Whether a plain kernel has GatherLoader, as those with the options do. Its mere presence makes ptxas schedule the
-    // consumers' main loop 5% worse.
+    // Whether it takes pages, and a plan of splits. Even unused, that code costs up to 10% where work tiles are short,
+    // so most tiles are compiled with it and without.
+    static constexpr bool kServes = false;
+    // Whether a plain kernel has GatherLoader, as those that serve with the options do. It costs another 5%.
     static constexpr bool kGathers = false;
+};
+
+template <typename Tile> struct Serving : Tile {
+    static constexpr bool kServes = true;
 };
 
 // With the options, ScoreMod needs more registers, and a KV tile must be whole mask tiles of 64 keys.
@@ -43,7 +49,7 @@ struct Head128 : DefaultTile {
     static constexpr int kEarlyFragments = 4;
 };
 
-struct Head128Gather : Head128 {
+struct Head128Gather : Serving<Head128> {
     static constexpr bool kGathers = true;
 };
 
@@ -82,7 +88,7 @@ template <typename Type, typename Tile> struct PrefillConfig : Tile {
     static constexpr int kTileM = Tile::kConsumers * kWgmmaRows;
     static constexpr int kWarpgroups = Tile::kConsumers + 1; // the first is the producer
     static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
-    static constexpr bool kHasGatherLoader = Tile::kGathers || Tile::kAllOptions;
+    static constexpr bool kHasGatherLoader = Tile::kGathers || (Tile::kServes && Tile::kAllOptions);
     static constexpr int kStepStages = 8; // how far the scheduler warp may run ahead
 
     // Threads start with equal shares of the registers. The producer then gives the consumers most of its own.

@@ -75,6 +75,7 @@ template <typename Config> class Consumer {
     using T = typename Config::T;
     static constexpr int kKeyFragments = Config::kTileN / 16;
     static constexpr int kValueFragments = Config::kValueSize / 16;
+    static constexpr uint32_t kMaskReasons = Config::kServes ? kAllMaskReasons : kAnyMask;
     static constexpr uint32_t kBeforeFirst = ~0u; // -1, as a step or a work tile
 
     const PrefillParams &params;
@@ -180,7 +181,7 @@ template <typename Config> class Consumer {
         auto wait_until_p_is_dead = [&] { wgmma_wait<0>(out); };
         ScoreMod<kKeyFragments> score_mod(params, step.work, first_row(), step.key, &smem.hidden_keys(n));
         ScoreScale score_scale =
-            score_mod.template apply<Config::kAllOptions>(scores, flags & kAllMaskReasons, wait_until_p_is_dead);
+            score_mod.template apply<Config::kAllOptions>(scores, flags & kMaskReasons, wait_until_p_is_dead);
         Rescale rescale = softmax.update(scores, score_scale); // S becomes P, in place
 
         wait_for_pv(n);
@@ -195,7 +196,9 @@ template <typename Config> class Consumer {
         constexpr int kFirstChannel = 0;
         constexpr bool kAligned = true;
         const SplitWork &work = smem.step(n).work;
-        store_output(out, finished, params, work, first_row(), kFirstChannel, kAligned, work.partial_row);
+        constexpr int kWhole = kNoPartialRow;
+        store_output(out, finished, params, work, first_row(), kFirstChannel, kAligned,
+                     Config::kServes ? work.partial_row : kWhole);
     }
 };
 

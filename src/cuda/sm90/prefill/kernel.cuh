@@ -25,12 +25,13 @@ template <typename Config> DEVICE void run_scheduler(const PrefillParams &params
     uint32_t n = 0;
     auto emit = [&](uint32_t flags, int key, ak_range visible) {
         smem.step_pipeline.producer_acquire(n);
-        if (flags & kPageMask) smem.hidden_keys(n).find(params, smem.current.work, key);
+        if (Config::kServes && flags & kPageMask) smem.hidden_keys(n).find(params, smem.current.work, key);
         if (lane_id() == 0) smem.step(n) = {flags, key, visible, smem.current.work};
         smem.step_pipeline.producer_commit(n, 0); // no TMA bytes to wait for
         n++;
     };
-    for_each_step<Config::kTileN, Config::kAllOptions>(params, params.tile_counter, smem.current, emit);
+    for_each_step<Config::kTileN, Config::kAllOptions, Config::kServes>(params, params.tile_counter, smem.current,
+                                                                        emit);
 }
 
 // Calls load(n, step) for each step.
@@ -50,7 +51,7 @@ template <typename Config> DEVICE void run_q_loader(const PrefillParams &params,
     follow_steps(smem, [&](uint32_t, const Step &step) {
         if (step.flags & kFirstStep) loader.load_q(q_item++, params.q, step.work);
         // This warp has time to spare, and runs ahead of the other two.
-        if constexpr (Config::kAllOptions) {
+        if constexpr (Config::kAllOptions && Config::kServes) {
             const ak_attention &p = params.problem;
             constexpr int32_t kComputeType = kType<typename Config::T>;
             if (p.k.type != kComputeType) GatherLoader<Config>::prefetch_kv(params, p.k, p.head_size, step);

@@ -69,9 +69,12 @@ bool schedules_dynamically(const ak_device &device, const ak_attention &p, const
 
 } // namespace
 
-const char *HopperPrefill::why_not_prefill(const ak_device &, const ak_attention &p) const {
+const char *HopperPrefill::why_not_prefill(const ak_device &device, const ak_attention &p) const {
     if (p.head_size > head_size || p.value_size > value_size) return "its heads are wider than this kernel's tile";
     if (!all_options && needs_all_options(p)) return "it needs a kernel with all options";
+    // A converted copy has no page table, but its pages may still be hidden.
+    if (!serves && (p.page_size.value || SplitPlan::pays(device, p, tile_rows)))
+        return "it has pages, or keys to split";
     if (p.dropout.threshold) return "this kernel has no dropout";
     if (!p.keys.max_length) return "it has no keys for TMA to describe";
     bool loads_kv = (suits_tma(p.k, p.head_size, type) && suits_tma(p.v, p.value_size, type)) || converts_in_loader(p);
@@ -91,7 +94,7 @@ bool HopperPrefill::gathers(const ak_attention &p, const ak_rows &cache) const {
     return box_rows_of(p, tile_keys) < kMinBoxRows && is_in_range;
 }
 
-// Only the kernels with all options have the registers for it.
+// Only the kernels that serve with all options have the registers for it.
 bool HopperPrefill::converts_in_loader(const ak_attention &p) const {
     auto loads = [&](const ak_rows &rows, int size) {
         return suits_tma(rows, size, type) || is_convertible(rows, size);

@@ -9,6 +9,7 @@ namespace ak::sm90 {
 struct HopperPrefill final : PrefillKernel {
     void (*function)(PrefillParams) = nullptr;
     bool all_options = false;
+    bool serves = false;
     bool has_gather_loader = false;
     int head_size = 0;
     int value_size = 0;
@@ -31,10 +32,11 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
     kernel.smem_bytes = sizeof(typename Config::Smem);
     kernel.type = kType<typename Config::T>;
     kernel.needs_converted_q = true; // TMA cannot convert, so an earlier kernel must
-    kernel.has_converting_loader = Config::kAllOptions;
+    kernel.has_converting_loader = Config::kAllOptions && Config::kServes;
     kernel.can_decode = true;
     kernel.function = prefill_kernel<Config>;
     kernel.all_options = Config::kAllOptions;
+    kernel.serves = Config::kServes;
     kernel.has_gather_loader = Config::kHasGatherLoader;
     kernel.head_size = Config::kHeadSize;
     kernel.value_size = Config::kValueSize;
@@ -46,12 +48,23 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
 
 #define AK_HOPPER_PREFILL(T, Tile, name) hopper_prefill<PrefillConfig<T, Tile>>("cuda-hopper-" #T "-" name)
 
-// The narrowest first, and plain before with options.
-#define AK_HOPPER_PREFILLS(T)                                                                                          \
-    AK_HOPPER_PREFILL(T, Head64, "d64"), AK_HOPPER_PREFILL(T, Head64Options, "d64-options"),                           \
-        AK_HOPPER_PREFILL(T, Head128, "d128"), AK_HOPPER_PREFILL(T, Head128Gather, "d128-gather"),                     \
-        AK_HOPPER_PREFILL(T, Head128Options, "d128-options"), AK_HOPPER_PREFILL(T, Head192, "d192"),                   \
-        AK_HOPPER_PREFILL(T, Head192Options, "d192-options"), AK_HOPPER_PREFILL(T, Head256, "d256"),                   \
-        AK_HOPPER_PREFILL(T, Head256Options, "d256-options")
+// The narrowest first, and then the simplest. The widest plain kernels lose nothing by serving.
+// clang-format off
+#define AK_HOPPER_PREFILLS(T) \
+    AK_HOPPER_PREFILL(T, Head64, "d64"), \
+    AK_HOPPER_PREFILL(T, Serving<Head64>, "d64-serving"), \
+    AK_HOPPER_PREFILL(T, Head64Options, "d64-options"), \
+    AK_HOPPER_PREFILL(T, Serving<Head64Options>, "d64-options-serving"), \
+    AK_HOPPER_PREFILL(T, Head128, "d128"), \
+    AK_HOPPER_PREFILL(T, Serving<Head128>, "d128-serving"), \
+    AK_HOPPER_PREFILL(T, Head128Gather, "d128-gather"), \
+    AK_HOPPER_PREFILL(T, Head128Options, "d128-options"), \
+    AK_HOPPER_PREFILL(T, Serving<Head128Options>, "d128-options-serving"), \
+    AK_HOPPER_PREFILL(T, Serving<Head192>, "d192"), \
+    AK_HOPPER_PREFILL(T, Serving<Head192Options>, "d192-options"), \
+    AK_HOPPER_PREFILL(T, Serving<Head256>, "d256"), \
+    AK_HOPPER_PREFILL(T, Head256Options, "d256-options"), \
+    AK_HOPPER_PREFILL(T, Serving<Head256Options>, "d256-options-serving")
+// clang-format on
 
 } // namespace ak::sm90

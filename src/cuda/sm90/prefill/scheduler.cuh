@@ -54,9 +54,9 @@ struct CurrentSplit {
     }
 
     // Moves to this CTA's next split. False when there is none.
-    DEVICE bool advance(const AttentionParams &params, uint32_t *counter, uint32_t &round) {
+    template <bool kServes> DEVICE bool advance(const AttentionParams &params, uint32_t *counter, uint32_t &round) {
         const SplitPlan &plan = params.plan;
-        if (plan.queues) {
+        if (kServes && plan.queues) {
             int n = plan.take_item();
             if (n >= 0) set(plan.tiles[plan.items[n].tile], plan.items[n]);
             return n >= 0;
@@ -73,27 +73,27 @@ struct CurrentSplit {
 };
 
 // Calls emit(flags, key, visible) for each of this CTA's steps, with `current` set to its split.
-template <int kTileN, bool kAllOptions, typename Emit>
+template <int kTileN, bool kAllOptions, bool kServes, typename Emit>
 DEVICE void for_each_step(const AttentionParams &params, uint32_t *counter, CurrentSplit &current, Emit emit) {
-    if (params.plan.queues) {
+    if (kServes && params.plan.queues) {
         launch_dependents(); // the combine kernel
         wait_for_prior_grid();
     }
     const WorkTile &work = current.work;
-    for (uint32_t round = 0; current.advance(params, counter, round);) {
+    for (uint32_t round = 0; current.advance<kServes>(params, counter, round);) {
         KvIterator<kTileN, kAllOptions> tiles(params, work);
-        tiles.narrow(params, work, current.share);
+        if (kServes) tiles.narrow(params, work, current.share);
         bool more = tiles.advance(params, work);
         // A work tile that sees no key still gets one step, wholly masked, so that its zeros are stored.
         // Other splits of it may see keys, so this one's sequence is made to have none.
-        if (!more) current.drop_keys();
+        if (kServes && !more) current.drop_keys();
         ak_range visible = more ? tiles.visible : ak_range{};
         uint32_t flags = kFirstStep;
         do {
             int key = more ? tiles.key : 0;
             flags |= more ? tiles.mask : kEmptyStep;
             // This also brings the page table's entries into L1 for the loaders.
-            if (more && touches_hidden_page<kTileN>(params, work, key, visible)) flags |= kPageMask;
+            if (kServes && more && touches_hidden_page<kTileN>(params, work, key, visible)) flags |= kPageMask;
             more = more && tiles.advance(params, work); // looking ahead tells whether this step is the last
             emit(flags | (more ? 0 : kLastStep), key, visible);
             flags = 0;

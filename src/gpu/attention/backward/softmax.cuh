@@ -146,6 +146,7 @@ template <typename Config> struct SoftmaxBackward {
     // The loop over the fragments stays rolled, which saves code and registers.
     DEVICE void add_bias(Scores &S) const {
         float bias_scale = ak_head_value(&p.bias_scale, tile.head, 1);
+        const char *of_head = ak_score_row(&p.bias, sequence.index, tile.head, 0);
         rolled_for (int n = 0; n < kFragments; n++) {
             unrolled_for (int c = 0; c < AccFragment::kColumns; c++) {
                 unrolled_for (int r = 0; r < AccFragment::kRows; r++) {
@@ -153,7 +154,7 @@ template <typename Config> struct SoftmaxBackward {
                     int column = 16 * n + AccFragment::first_column() + AccFragment::column_step(c);
                     int i = ak_min(tile.query + (kTransposed ? column : row), sequence.q.length - 1);
                     int j = ak_min(tile.key + (kTransposed ? row : column), sequence.kv.length - 1);
-                    const char *entry = ak_score_row(&p.bias, sequence.index, tile.head, i) + j * p.bias.key_stride;
+                    const char *entry = of_head + i * p.bias.query_stride + j * p.bias.key_stride;
                     float bias = ak_scale_bias(read_bias(p.bias.type, entry), bias_scale);
                     // S[n](r, c) += bias, but registers can be indexed only by constants.
                     unrolled_for (int fragment = 0; fragment < kFragments; fragment++) {
