@@ -172,9 +172,11 @@ template <typename Config> class WarpAttention {
     // Calls visit(fragment of O, key fragment, fragment of V) over this warp's own channels.
     template <typename Reader, typename Visit>
     DEVICE void for_each_v_fragment(Reader reader, const char *stage, Visit visit) {
+        // On AMD, branches round the MMAs would make the widest plain instance spill.
+        constexpr bool kSkipsPadding = Config::kHasOptions || AK_HAS_DECODE_READERS;
         unrolled_for (int n = 0; n < Config::kWarpFragments; n += 2) {
             int channel = warp.d() * Config::kWarpChannels + kFragment * n;
-            if (!has_channels(channel, p.value_size)) continue;
+            if (kSkipsPadding && !has_channels(channel, p.value_size)) continue;
             unrolled_for (int j = 0; j < kKeyFragments; j++) {
                 auto b = reader.v_fragments(rows_of(stage, layout.v, p.v, j), channel);
                 unrolled_for (int half = 0; half < 2; half++) visit(o[n + half], j, b.halves[half]);
