@@ -77,21 +77,27 @@ AK_INLINE vec load_values(int32_t type, const char *row, int index) {
     return vec_splat(NAN);
 }
 
+// The cases of a switch that call function(type, ...) for each type of ggml's blocks.
+#define BLOCK_TYPE_CASES(function, ...)                                                                                \
+    case AK_Q8_0: function(AK_Q8_0, __VA_ARGS__); break;                                                               \
+    case AK_Q4_0: function(AK_Q4_0, __VA_ARGS__); break;                                                               \
+    case AK_Q4_1: function(AK_Q4_1, __VA_ARGS__); break;                                                               \
+    case AK_Q5_0: function(AK_Q5_0, __VA_ARGS__); break;                                                               \
+    case AK_Q5_1: function(AK_Q5_1, __VA_ARGS__); break;                                                               \
+    case AK_IQ4_NL: function(AK_IQ4_NL, __VA_ARGS__); break;
+
 // Calls function(type, ...) with the type as a constant, so that each type gets a loop of its own.
+// clang-format off
 #define WITH_CONSTANT_TYPE(type, function, ...)                                                                        \
     switch ((ak_type)(type)) {                                                                                         \
     case AK_F32: function(AK_F32, __VA_ARGS__); break;                                                                 \
     case AK_F16: function(AK_F16, __VA_ARGS__); break;                                                                 \
     case AK_BF16: function(AK_BF16, __VA_ARGS__); break;                                                               \
     case AK_FP8_E4M3: function(AK_FP8_E4M3, __VA_ARGS__); break;                                                       \
-    case AK_Q8_0: function(AK_Q8_0, __VA_ARGS__); break;                                                               \
-    case AK_Q4_0: function(AK_Q4_0, __VA_ARGS__); break;                                                               \
-    case AK_Q4_1: function(AK_Q4_1, __VA_ARGS__); break;                                                               \
-    case AK_Q5_0: function(AK_Q5_0, __VA_ARGS__); break;                                                               \
-    case AK_Q5_1: function(AK_Q5_1, __VA_ARGS__); break;                                                               \
-    case AK_IQ4_NL: function(AK_IQ4_NL, __VA_ARGS__); break;                                                           \
+    BLOCK_TYPE_CASES(function, __VA_ARGS__)                                                                            \
     case AK_INT8:                                                                                                      \
     case AK_NONE:                                                                                                      \
     case AK_I32:                                                                                                       \
     case AK_BOOL: __builtin_trap(); /* dispatch lets no such row through */                                            \
     }
+// clang-format on

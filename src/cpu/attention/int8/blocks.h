@@ -52,11 +52,6 @@ AK_INLINE vec max_magnitude_of_lanes(vec magnitudes) {
 // Calls function(type, ...) with the type as a constant.
 #define WITH_CONSTANT_BLOCK_TYPE(type, function, ...)                                                                  \
     switch (type) {                                                                                                    \
-    case AK_Q8_0: function(AK_Q8_0, __VA_ARGS__); break;                                                               \
-    case AK_Q4_0: function(AK_Q4_0, __VA_ARGS__); break;                                                               \
-    case AK_Q4_1: function(AK_Q4_1, __VA_ARGS__); break;                                                               \
-    case AK_Q5_0: function(AK_Q5_0, __VA_ARGS__); break;                                                               \
-    case AK_Q5_1: function(AK_Q5_1, __VA_ARGS__); break;                                                               \
-    case AK_IQ4_NL: function(AK_IQ4_NL, __VA_ARGS__); break;                                                           \
+        BLOCK_TYPE_CASES(function, __VA_ARGS__)                                                                        \
     default: __builtin_trap();                                                                                         \
     }
