@@ -66,7 +66,7 @@ function(add_test_file source)
   elseif(runs_on STREQUAL "// Runs on: every ISA and GPU.")
     add_isa_tests(${name})
     add_gpu_tests(${name})
-    foreach(arch 75 80)
+    foreach(arch 75 80 86) # 64, 163 and 99 KB of smem
       add_test_on(${name} sm${arch} gpu ATTNKIT_BACKEND=cuda ATTNKIT_CUDA_ARCH=${arch})
     endforeach()
   elseif(runs_on STREQUAL "// Runs on: one CPU and the GPUs.")

@@ -2,7 +2,7 @@
 #include "attention.h"
 
 #define CASE(title, t, b, sq, sk, hq, hkv, d, ...)                                                                     \
-    {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .type = (t), .features = __VA_ARGS__}
+    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .type = (t), .features = __VA_ARGS__ }
 
 // llama.cpp's call has f32 queries, and multiplies in 16 bits.
 #define LLAMA(cache) .k_type = (cache), .compute_type = AK_F16
@@ -223,6 +223,11 @@ static const scenario gpu_suite[] = {
     CASE("backward-8k-full", AK_BF16, 2, 8192, 8192, 16, 16, 128, 0, .backward = true),
     CASE("backward-d64", AK_BF16, 4, 4096, 4096, 32, 32, 64, 0, .backward = true),
     CASE("backward-d256", AK_BF16, 1, 4096, 4096, 16, 8, 256, CAUSAL, .backward = true),
+    CASE("backward-d256-8k", AK_BF16, 2, 8192, 8192, 16, 8, 256, CAUSAL, .backward = true),
+    CASE("backward-d192", AK_BF16, 1, 8192, 8192, 32, 32, 192, CAUSAL, .value_size = 128, .backward = true),
+    CASE("backward-d512", AK_BF16, 1, 4096, 4096, 16, 16, 512, CAUSAL, .backward = true),
+    CASE("backward-vit", AK_BF16, 256, 197, 197, 12, 12, 64, 0, .backward = true),
+    CASE("backward-f32", AK_F32, 2, 4096, 4096, 16, 16, 128, CAUSAL, .backward = true),
     CASE("backward-bias", AK_BF16, 4, 4096, 4096, 16, 16, 128, 0, .model_bias = BIAS_BY_HEAD, .backward = true),
     CASE("backward-dropout", AK_BF16, 4, 4096, 4096, 16, 16, 128, CAUSAL, .dropout = 0.1f, .backward = true),
     {0},

@@ -15,8 +15,6 @@ struct ak_kernel {
     // What this very problem needs. Optional.
     int64_t (*workspace_bytes)(const ak_kernel *kernel, const ak_device *device, const void *problem);
     ak_status (*launch)(const ak_kernel *kernel, const ak_call *call, const void *problem);
-    // Runs when a context opens, on a device that can run the kernel. Optional.
-    ak_status (*load)(const ak_kernel *kernel, const ak_device *device, ak_error *error);
 };
 
 // The kernels that one source file compiles, the preferred first.

@@ -15,8 +15,6 @@ constexpr int kAmpere = 80;
 constexpr int kAda = 89;
 constexpr int kHopper = 90;
 
-constexpr int kTuringSmemBytes = 64 << 10;
-
 // Its attributes tell which architecture's code the driver takes from this module.
 __global__ void probe_kernel() {}
 
@@ -31,21 +29,27 @@ ak_status find_code_arch(const cudaDeviceProp &gpu, int *arch, ak_error *error) 
                        gpu.minor, cudaGetErrorString(result));
     }
     *arch = code.ptxVersion;
-    if (*arch == kHopper && gpu.major != kHopper / 10) *arch = kAda; // Hopper's own instructions run nowhere else
     return AK_OK;
 }
 
-// Lowers it to ATTNKIT_CUDA_ARCH, if that is set.
-ak_status apply_arch_limit(int *arch, ak_error *error) {
+// The most smem that a CTA can have on the GPUs of an architecture before Hopper.
+int smem_bytes_of(long arch) {
+    if (arch < kAmpere) return 64 << 10;
+    return (arch == kAmpere ? 163 : 99) << 10;
+}
+
+// Lowers the architecture and the smem to those of ATTNKIT_CUDA_ARCH, if that is set.
+ak_status apply_arch_limit(int *arch, int *smem_bytes, ak_error *error) {
     const char *text = getenv("ATTNKIT_CUDA_ARCH");
     if (!text || !*text) return AK_OK;
     char *end;
     long limit = strtol(text, &end, 10);
     if (*end || limit < kTuring) {
-        return AK_FAIL(error, AK_INVALID, "ATTNKIT_CUDA_ARCH is \"%.64s\"; expected a number such as 75, 80 or 90",
+        return AK_FAIL(error, AK_INVALID, "ATTNKIT_CUDA_ARCH is \"%.64s\"; expected a number such as 75, 80 or 86",
                        text);
     }
     *arch = static_cast<int>(ak_min64(*arch, limit));
+    if (limit < kHopper) *smem_bytes = ak_min(*smem_bytes, smem_bytes_of(limit));
     return AK_OK;
 }
 
@@ -106,10 +110,11 @@ ak_status describe_device(ak_device *device, ak_error *error) {
     AK_TRY(report(error, cudaGetDeviceProperties(&gpu, device->index), "describe the device"));
     int arch;
     AK_TRY(find_code_arch(gpu, &arch, error));
-    AK_TRY(apply_arch_limit(&arch, error));
+    device->smem_bytes = static_cast<int>(gpu.sharedMemPerBlockOptin);
+    AK_TRY(apply_arch_limit(&arch, &device->smem_bytes, error));
+    if (arch == kHopper && gpu.major != kHopper / 10) arch = kAda; // Hopper's own instructions run nowhere else
     device->features = features_of(arch);
     device->processors = gpu.multiProcessorCount;
-    device->smem_bytes = arch < kAmpere ? kTuringSmemBytes : static_cast<int>(gpu.sharedMemPerBlockOptin);
     device->l2_bytes = gpu.l2CacheSize;
     snprintf(device->description, sizeof device->description, "%s, sm_%d kernels", gpu.name, arch);
     return AK_OK;

@@ -46,9 +46,17 @@ inline ak_status report_driver(ak_error *error, int result, const char *action) 
 inline cudaError_t allocate_pinned(void **memory, size_t bytes) { return cudaMallocHost(memory, bytes); }
 inline cudaError_t free_pinned(void *memory) { return cudaFreeHost(memory); }
 
-// Enqueues a kernel on the call's stream. Every kernel takes one struct.
+// Enqueues a kernel on the call's stream. Every kernel takes one struct. The driver loads it at its first launch.
 template <typename Params>
 ak_status launch(const ak_call &call, void (*kernel)(Params), LaunchConfig grid, const Params &params) {
+    // A kernel must opt in to more than 48 KB. It always asks for the same, so that other threads' launches stay valid.
+    constexpr int kDefaultSmemBytes = 48 << 10;
+    if (grid.smem_bytes > kDefaultSmemBytes) {
+        int most = call.device->smem_bytes;
+        cudaError_t result = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+        AK_TRY(report(call.error, result, "load a kernel"));
+    }
+
     cudaLaunchConfig_t config = {};
     config.gridDim = dim3(static_cast<unsigned>(grid.ctas), grid.ctas_y);
     config.blockDim = dim3(grid.threads);
@@ -63,12 +71,6 @@ ak_status launch(const ak_call &call, void (*kernel)(Params), LaunchConfig grid,
         config.numAttrs = 1;
     }
     return report(call.error, cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
-}
-
-// A kernel must opt in to more than 48 KB of smem, once on each device.
-template <typename Params> ak_status allow_dynamic_smem(ak_error *error, void (*kernel)(Params), int bytes) {
-    return report(error, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-                  "load a kernel");
 }
 
 } // namespace ak

@@ -47,7 +47,4 @@ ak_status launch(const ak_call &call, void (*kernel)(Params), LaunchConfig grid,
     return report(call.error, result, "launch a kernel");
 }
 
-// A CTA may have all of LDS without opting in.
-template <typename Params> ak_status allow_dynamic_smem(ak_error *, void (*)(Params), int) { return AK_OK; }
-
 } // namespace ak

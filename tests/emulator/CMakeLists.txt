@@ -120,7 +120,7 @@ endfunction()
 
 function(add_hopper_mutant name right wrong)
   set(folder cuda/sm90/backward/fused)
-  add_mutated_kernels(${name} ${folder}/instances/kernels.cu ${folder}/kernel.cuh "${right}" "${wrong}")
+  add_mutated_kernels(${name} ${folder}/instances/bf16.cu ${folder}/key_half.cuh "${right}" "${wrong}")
   add_mutant_test(${name} sm_90 cuda ${src}/cuda/backend.cu emulated_nvidia test_small_backward)
 endfunction()
 

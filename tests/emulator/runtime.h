@@ -77,7 +77,6 @@ struct PointerAttributes {
 
 DOES_NOTHING(StreamDestroy)
 DOES_NOTHING(MemPoolSetAttribute)
-DOES_NOTHING(FuncSetAttribute)
 
 // ---- What many calls have in common ----
 

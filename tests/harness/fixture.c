@@ -64,6 +64,8 @@ int int_argument(int argc, char **argv, int index, int absent) {
 
 bool on_gpu(void) { return ak_context_backend(context) != AK_BACKEND_CPU; }
 
+bool is_hopper(void) { return strstr(ak_context_description(context), "sm_90"); }
+
 bool is_emulated(void) { return getenv("EMULATED_GPU"); }
 
 ak_context *context_with_threads(int threads) {

@@ -37,6 +37,7 @@ int empty_memory(void **state);
 int int_argument(int argc, char **argv, int index, int absent);
 bool on_gpu(void);
 bool is_emulated(void);
+bool is_hopper(void); // or the emulator acting as it
 // The caller destroys it.
 ak_context *context_with_threads(int threads);
 // The size of the arena's buffer that holds the tensor.

@@ -3,7 +3,7 @@
 #include "harness/fixture.h"
 
 #define CASE(title, b, sq, sk, hq, hkv, d, dv, ...)                                                                    \
-    {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .value_size = (dv), .features = __VA_ARGS__}
+    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .value_size = (dv), .features = __VA_ARGS__ }
 
 static const int mixed[] = {1, 140, 0, 3, 1, 17};
 static const int uneven_keys[] = {5200, 1300, 0, 40, 700, 2100};
@@ -141,7 +141,7 @@ static void matches_float64(void **state) {
 }
 
 static void what_models_use_stays_on_the_hopper_kernel(void **state) {
-    if (!strstr(ak_context_description(context), "sm_90")) skip();
+    if (!is_hopper()) skip();
     const unsigned features[] = {0,    LEFT, PACKED, Q_LENGTHS | KV_LENGTHS, SINKS | LSE, ALIBI, Q_VALID | KV_VALID,
                                  BIAS, MASK};
     const struct {

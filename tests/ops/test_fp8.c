@@ -3,7 +3,7 @@
 #include "harness/ramp.h"
 
 #define CASE(title, b, sq, sk, hq, hkv, d, ...)                                                                        \
-    {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .type = AK_FP8_E4M3, .features = __VA_ARGS__}
+    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .type = AK_FP8_E4M3, .features = __VA_ARGS__ }
 
 static void fp8_queries_match_float64(void **state) {
     const scenario cases[] = {
@@ -40,9 +40,7 @@ static void one_key_is_found_among_128000(void **state) {
     enum { KEYS = 128000 };
     if (is_emulated()) skip();
     // The second shape has so many rows that a GPU does not split the keys.
-    const struct {
-        int queries, heads;
-    } shapes[] = {{1, 1}, {on_gpu() ? 1056 : 70, on_gpu() ? 16 : 1}};
+    const struct { int queries, heads; } shapes[] = {{1, 1}, {on_gpu() ? 1056 : 70, on_gpu() ? 16 : 1}};
     const int places[] = {0, 70001, KEYS - 1};
     for (size_t shape = 0; shape < COUNT(shapes); shape++) {
         ak_attention_args a = ramp_of((scenario){.q_length = shapes[shape].queries,
@@ -61,8 +59,7 @@ static void one_key_is_found_among_128000(void **state) {
             set_row(&a.k, address_of(&a.k, 0, places[n], 0, 0), 0);
             set_row(&a.v, address_of(&a.v, 0, places[n], 0, 0), 1);
         }
-        if (shape > 0 && strstr(ak_context_description(context), "sm_90"))
-            assert_non_null(strstr(kernel_for(&a), "fp8"));
+        if (shape > 0 && is_hopper()) assert_non_null(strstr(kernel_for(&a), "fp8"));
         arena_free(&memory);
     }
 }

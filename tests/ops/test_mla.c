@@ -5,7 +5,7 @@
 
 // A context whose calls in this type go to Hopper's MLA kernel, or NULL.
 static ak_context *context_with_mla_kernel(ak_type type) {
-    if (!strstr(ak_context_description(context), "sm_90")) return NULL;
+    if (!is_hopper()) return NULL;
     ak_context *forced = NULL;
     setenv("ATTNKIT_KERNEL", type == AK_F16 ? "cuda-hopper-f16-mla" : "cuda-hopper-bf16-mla", true);
     ak_status status = ak_context_create(NULL, &forced);

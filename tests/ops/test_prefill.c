@@ -77,13 +77,14 @@ static void a_bias_hides_a_late_key_of_nan(void **state) {
     }
 }
 
-#define CASE(title, b, sq, sk, hq, hkv, d, ...) {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .features = __VA_ARGS__}
+#define CASE(title, b, sq, sk, hq, hkv, d, ...)                                                                        \
+    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .features = __VA_ARGS__ }
 
 // In a 16-bit type that follows from the seed. On Hopper the kernel's name must have `kernel` in it.
 static void check_on_kernel(scenario s, int seed, const char *kernel) {
     s.type = (seed + seed / 2) % 2 ? AK_F16 : AK_BF16;
     s.features |= LSE;
-    if (strstr(ak_context_description(context), "sm_90")) {
+    if (is_hopper()) {
         ak_attention_args a = make_call(&memory, s, (uint64_t)seed);
         if (!strstr(kernel_for(&a), kernel)) fail_msg("%s runs on %s", s.name, kernel_for(&a));
         arena_free(&memory);
@@ -93,7 +94,7 @@ static void check_on_kernel(scenario s, int seed, const char *kernel) {
 
 // Seeds choose a bias's type, and the axes along which it broadcasts.
 static void score_modifications_have_their_own_hopper_kernel(void **state) {
-    if (!strstr(ak_context_description(context), "sm_90")) skip();
+    if (!is_hopper()) skip();
     const scenario cases[] = {
         // name, batch, q and kv length, q and kv heads, head size, features and other options
         CASE("a bias", 2, 150, 400, 6, 2, 128, CAUSAL, .model_bias = BIAS_BY_HEAD),

@@ -4,7 +4,7 @@
 #include "harness/ramp.h"
 
 #define CASE(title, b, sq, sk, hq, hkv, d, dv, ...)                                                                    \
-    {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .value_size = (dv), .backward = true, .features = __VA_ARGS__}
+    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .value_size = (dv), .backward = true, .features = __VA_ARGS__ }
 
 static const scenario cases[] = {
     // name, batch, q and kv length, q and kv heads, head and value size, features and other options
@@ -42,6 +42,31 @@ static void gradients_match_float64(void **state) {
             scenario s = cases[n];
             s.type = type;
             check_scenario(s, n * 3 + type);
+        }
+    }
+}
+
+// Hopper has a main loop for narrow heads and one for wide ones, each with several shapes of tile.
+static void each_head_size_takes_each_kind_of_softmax(void **state) {
+    const int sizes[][2] = {{64, 64}, {128, 96}, {160, 128}, {192, 128}, {192, 192}, {256, 256}};
+    const scenario kinds[] = {
+        CASE("whole groups", 3, 70, 520, 2, 1, 0, 0, CAUSAL | KV_LENGTHS),
+        CASE("parts of a group", 1, 330, 200, 3, 1, 0, 0, CAUSAL | LEFT, .window_left = 100),
+        CASE("dropout alone", 2, 200, 140, 1, 1, 0, 0, CAUSAL | PACKED, .dropout = 0.3f),
+        CASE("every modifier", 1, 130, 100, 2, 1, 0, 0, BIAS | MASK | ALIBI, .softcap = 3, .dropout = 0.2f),
+        CASE("blocks", 1, 250, 250, 2, 2, 0, 0, LISTED, .q_block = 64, .kv_block = 64, .block_percent = 40),
+    };
+    if (!is_hopper()) skip();
+    for (size_t size = 0; size < COUNT(sizes); size++) {
+        for (size_t n = 0; n < COUNT(kinds); n++) {
+            scenario s = kinds[n];
+            s.head_size = sizes[size][0];
+            s.value_size = sizes[size][1];
+            s.type = (size + n) % 2 ? AK_F16 : AK_BF16;
+            uint64_t seed = size * COUNT(kinds) + n;
+            ak_attention_args a = make_call(&memory, s, seed);
+            assert_non_null(strstr(kernel_for(&a), "fused"));
+            check_scenario(s, seed);
         }
     }
 }
@@ -298,6 +323,7 @@ static void bad_arguments_are_refused(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {TEST(gradients_match_float64),
+                                       TEST(each_head_size_takes_each_kind_of_softmax),
                                        TEST(dbias_sums_along_any_axes),
                                        TEST(the_reference_notices_a_missing_key),
                                        TEST(a_side_without_tokens_gives_the_other_zeros),

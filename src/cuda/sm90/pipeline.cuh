@@ -63,8 +63,12 @@ template <int kWarpgroups> struct PingPong {
     int warpgroup; // among the consumers
 
     DEVICE bool is_last() const { return warpgroup == kWarpgroups - 1; }
-    DEVICE void wait_turn() const { named_barrier_sync(1 + warpgroup, kBarrierThreads); }
-    DEVICE void pass_turn() const { named_barrier_arrive(is_last() ? 1 : 2 + warpgroup, kBarrierThreads); }
+    DEVICE void wait_turn() const {
+        if (kWarpgroups > 1) named_barrier_sync(1 + warpgroup, kBarrierThreads);
+    }
+    DEVICE void pass_turn() const {
+        if (kWarpgroups > 1) named_barrier_arrive(is_last() ? 1 : 2 + warpgroup, kBarrierThreads);
+    }
 };
 
 } // namespace ak::sm90

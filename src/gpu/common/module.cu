@@ -69,16 +69,6 @@ ak_status create_pool(ak_device *device, ak_error *error) {
                   "set up its pool");
 }
 
-ak_status load_kernels(const ak_device *device, ak_error *error) {
-    for (const ak_operator *op : backend_table()->operators) {
-        for (int n = 0; ak_kernel_at(op->kernels, n); n++) {
-            const ak_kernel *kernel = ak_kernel_at(op->kernels, n);
-            if (ak_can_run(device, kernel)) AK_TRY(kernel->load(kernel, device, error));
-        }
-    }
-    return AK_OK;
-}
-
 ak_status open_device(ak_device *device, ak_error *error) {
     int count = 0;
     GPU(Error_t) result = GPU(GetDeviceCount)(&count);
@@ -94,7 +84,6 @@ ak_status open_device(ak_device *device, ak_error *error) {
     AK_TRY(attach_device(device, error));
     return beside_captures(device, error, [&] {
         AK_TRY(describe_device(device, error));
-        AK_TRY(load_kernels(device, error));
         return create_pool(device, error);
     });
 }

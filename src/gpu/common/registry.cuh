@@ -5,12 +5,11 @@
 
 namespace ak {
 
-// A kernel's host code is a struct with a `Problem` type, a `launch`, and whichever of the other three it needs:
+// A kernel's host code is a struct with a `Problem` type, a `launch`, and whichever of the other two it needs:
 //
 //   const char *why_not(const ak_device &, const Problem &) const;
 //   int64_t workspace_bytes(const ak_device &, const Problem &) const;
 //   ak_status launch(const ak_call &, const Problem &) const;
-//   ak_status load(const ak_device &, ak_error *) const;
 //
 // It derives from this, which has the defaults.
 template <typename ProblemType> struct HostKernel {
@@ -22,7 +21,6 @@ template <typename ProblemType> struct HostKernel {
 
     const char *why_not(const ak_device &, const Problem &) const { return nullptr; }
     int64_t workspace_bytes(const ak_device &, const Problem &) const { return 0; }
-    ak_status load(const ak_device &, ak_error *) const { return AK_OK; }
 };
 
 // The host code behind a registry entry that was made from a `Host`, or from a struct derived from it.
@@ -46,9 +44,6 @@ template <typename Host> ak_kernel registry_entry(const Host &host) {
     };
     entry.launch = [](const ak_kernel *kernel, const ak_call *call, const void *problem) {
         return host_of<Host>(kernel).launch(*call, *static_cast<const Problem *>(problem));
-    };
-    entry.load = [](const ak_kernel *kernel, const ak_device *device, ak_error *error) {
-        return host_of<Host>(kernel).load(*device, error);
     };
     return entry;
 }

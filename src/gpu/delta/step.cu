@@ -240,8 +240,6 @@ struct DeltaStepKernel : HostKernel<ak_delta> {
         return nullptr;
     }
 
-    ak_status load(const ak_device &, ak_error *error) const { return allow_dynamic_smem(error, function, smem_bytes); }
-
     ak_status launch(const ak_call &call, const ak_delta &p) const {
         LaunchConfig config = {};
         config.ctas = int64_t{p.batch} * p.value_heads;

@@ -21,6 +21,15 @@ struct cudaFuncAttributes {
 
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *, void (*)()) { return emulator::use_device(); }
 
+// What this thread last opted in to, which holds for its next launch alone.
+inline thread_local size_t opted_in_smem_bytes;
+
+template <typename Kernel> cudaError_t cudaFuncSetAttribute(Kernel, int, int bytes) {
+    if (bytes > emulator::gpu().smem_bytes) return emulator::fail(cudaErrorInvalidValue);
+    opted_in_smem_bytes = bytes;
+    return cudaSuccess;
+}
+
 struct cudaLaunchAttribute {
     int id;
     struct {
@@ -38,6 +47,9 @@ struct cudaLaunchConfig_t {
 
 template <typename Params>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Params), const Params &params) {
+    size_t allowed_bytes = opted_in_smem_bytes ? opted_in_smem_bytes : 48 << 10;
+    opted_in_smem_bytes = 0;
+    if (config->dynamicSmemBytes > allowed_bytes) return emulator::fail(cudaErrorInvalidValue);
     emulator::launch(kernel, config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream, params);
     return cudaSuccess;
 }

@@ -76,6 +76,15 @@ struct Head128Gather : Serving<Head128> {
     static constexpr bool kGathers = true;
 };
 
+// For layouts whose blocks do not fill the usual tile. Two CTAs share an SM, and take the place of two consumers.
+struct Head128SmallBlocks : DefaultTile {
+    static constexpr int kHeadSize = 128, kValueSize = 128;
+    static constexpr int kTileN = 64;
+    static constexpr int kConsumers = 1;
+    static constexpr int kEarlyFragments = 2;
+    static constexpr bool kAllOptions = true;
+};
+
 struct Head128Options : DefaultTile {
     static constexpr int kHeadSize = 128, kValueSize = 128;
     static constexpr bool kAllOptions = true;
@@ -157,14 +166,16 @@ template <typename Type, typename Tile> struct PrefillConfig : Tile {
     static constexpr int kTileM = Tile::kConsumers * kWgmmaRows;
     static constexpr int kWarpgroups = Tile::kConsumers + 1; // the first is the producer
     static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
+    static constexpr int kCtasPerSm = Tile::kConsumers == 1 ? 2 : 1;
     static constexpr bool kHasGatherLoader = Tile::kGathers || (Tile::kServes && Tile::kAllOptions);
     static constexpr int kStepStages = 8; // how far the scheduler warp may run ahead
 
     // Threads start with equal shares of the registers. The producer then gives the consumers most of its own.
-    static constexpr int kLaunchRegisters = kRegistersPerSm / kThreads / 8 * 8;
+    static constexpr int kLaunchRegisters = kRegistersPerSm / kCtasPerSm / kThreads / 8 * 8;
     // Skipping empty tiles by their flags takes the producer 72 registers instead of 40.
     static constexpr int kTwoConsumerRegisters = kReadsTileFlags ? 216 : 232;
-    static constexpr int kConsumerRegisters = Tile::kConsumers == 3 ? 160 : kTwoConsumerRegisters;
+    static constexpr int kRegistersByConsumers[] = {184, kTwoConsumerRegisters, 160};
+    static constexpr int kConsumerRegisters = kRegistersByConsumers[Tile::kConsumers - 1];
     static constexpr int kProducerRegisters = kLaunchRegisters * kWarpgroups - Tile::kConsumers * kConsumerRegisters;
 
     struct Smem

@@ -4,22 +4,10 @@
 // the lanes of a quad share out the calls, reduce each word to two keep bits, and exchange those.
 #pragma once
 
-#include "core/attention/dropout.h"
-#include "cuda/mma.cuh"
+#include "cuda/sm90/keep_bits.cuh"
 #include "gpu/attention/params.cuh"
 
 namespace ak::sm90 {
-
-constexpr uint32_t kTopBits = 0x80008000; // of the two halves of a word
-
-// The top bit of each half says whether that half of `random` reaches the same half of `thresholds`.
-DEVICE uint32_t compare_halves(uint32_t random, uint32_t thresholds) {
-    uint32_t by_low_bits = (random | kTopBits) - (thresholds & ~kTopBits);
-    return (random & ~thresholds) | (~(random ^ thresholds) & by_low_bits);
-}
-
-// Whether apply_dropout can take the call.
-inline bool has_regular_dropout(const ak_attention &p) { return p.dropout.threshold <= 0xffff && p.first_key % 8 == 0; }
 
 // `first_row` is the warp's first in the work tile, and `key` the KV tile's first.
 template <int kFragments>

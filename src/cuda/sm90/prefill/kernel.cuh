@@ -114,7 +114,8 @@ DEVICE void run_transposed_v_loader(const PrefillParams &params, typename Config
 }
 
 template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, 1) prefill_kernel(GRID_CONSTANT PrefillParams params) {
+__global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
+    prefill_kernel(GRID_CONSTANT PrefillParams params) {
     auto &smem = *reinterpret_cast<typename Config::Smem *>(dynamic_smem());
     int warp = shfl(warp_id(), 0); // tells the compiler that all lanes agree
 

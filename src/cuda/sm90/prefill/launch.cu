@@ -33,6 +33,13 @@ bool is_ggml_mask(const ak_attention &p) {
     return has_only_bias && p.bias.type == AK_F16 && p.out.type != AK_F16 && !p.bias.head_stride && p.bias.query_stride;
 }
 
+// With batch_invariant, paging must not choose between kernels that round differently.
+bool has_small_blocks(const ak_attention &p) {
+    constexpr int kUsualTile = 128;
+    int64_t kv_block = int64_t{p.layout.block_bits.value} * AK_KEYS_PER_LAYOUT_BIT;
+    return !p.batch_invariant && (p.layout.q_block.value % kUsualTile || kv_block % kUsualTile);
+}
+
 // Whether GatherLoader can convert these rows.
 bool is_convertible(const ak_rows &rows, int size) {
     int alignment = ak_is_quantised(rows.type) ? 2 : 16;
@@ -136,6 +143,8 @@ const char *HopperPrefill::why_not_options(const ak_attention &p) const {
 const char *HopperPrefill::why_not_prefill(const ak_device &device, const ak_attention &p) const {
     if (p.head_size > head_size || p.value_size > value_size) return "its heads are wider than this kernel's tile";
     if (tile_keys > kUsualTileKeys && !suits_long_tile(device, p, tile_keys)) return "its keys do not fill one KV tile";
+    bool is_forced = device.forced_kernel && device.forced_kernel->name == name;
+    if (ctas_per_sm > 1 && !has_small_blocks(p) && !is_forced) return "it is for layouts of small blocks";
     if (multiplies_fp8 && !p.allows_fp8) return "its compute_type is not fp8";
     if (const char *reason = why_not_options(p)) return reason;
     // A converted copy has no page table, but its pages may still be hidden.
@@ -209,7 +218,7 @@ ak_status HopperPrefill::launch_prefill(const ak_call &call, const AttentionPara
         AK_TRY(zero_async(call, params.tile_counter, kCounterBytes));
     }
     int64_t items = params.plan.queues ? params.plan.max_items : params.scheduler.work_tiles;
-    LaunchConfig config = {ak_min64(items, device.processors), threads, smem_bytes};
+    LaunchConfig config = {ak_min64(items, device.processors * ctas_per_sm), threads, smem_bytes};
     config.dependent_launch = params.plan.queues || transpose;
     if (transpose) {
         params.transposed_v = {call.workspace + kTransposedOffset, TokenTiles::of(p.keys, p.batch, kFp8TileKeys)};
@@ -217,11 +226,6 @@ ak_status HopperPrefill::launch_prefill(const ak_call &call, const AttentionPara
         AK_TRY(ak::launch(call, transpose, grid, TransposeParams{p, params.transposed_v}));
     }
     return ak::launch(call, function, config, params);
-}
-
-ak_status HopperPrefill::load(const ak_device &, ak_error *error) const {
-    if (!map_encoder()) return AK_FAIL(error, AK_UNSUPPORTED, "the CUDA driver lacks cuTensorMapEncodeTiled");
-    return allow_dynamic_smem(error, function, smem_bytes);
 }
 
 } // namespace ak::sm90

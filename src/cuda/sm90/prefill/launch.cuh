@@ -16,6 +16,7 @@ struct HopperPrefill : PrefillKernel {
     int head_size = 0;
     int value_size = 0;
     int tile_keys = 0;
+    int ctas_per_sm = 1;
     int threads = 0;
 
     const char *why_not_prefill(const ak_device &device, const ak_attention &p) const override;
@@ -27,7 +28,6 @@ struct HopperPrefill : PrefillKernel {
     int32_t input_type() const { return multiplies_fp8 ? int32_t{AK_FP8_E4M3} : type; }
     double transposed_v_bytes(const ak_attention &p) const;
     virtual bool gathers(const ak_attention &p, const ak_rows &cache) const;
-    ak_status load(const ak_device &device, ak_error *error) const;
 };
 
 template <typename Config> HopperPrefill hopper_prefill(const char *name) {
@@ -50,6 +50,7 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
     kernel.value_size = Config::kValueSize;
     kernel.tile_rows = Config::kTileM;
     kernel.tile_keys = Config::kTileN;
+    kernel.ctas_per_sm = Config::kCtasPerSm;
     kernel.threads = Config::kThreads;
     return kernel;
 }
@@ -70,6 +71,7 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
     AK_HOPPER_PREFILL(T, Serving<Head128>, "d128-serving"), \
     AK_HOPPER_PREFILL(T, Head128Gather, "d128-gather"), \
     AK_HOPPER_PREFILL(T, Head128ScoreMods, "d128-scoremod"), \
+    AK_HOPPER_PREFILL(T, Head128SmallBlocks, "d128-small-blocks"), \
     AK_HOPPER_PREFILL(T, Head128Options, "d128-options"), \
     AK_HOPPER_PREFILL(T, Serving<Head128Options>, "d128-options-serving"), \
     AK_HOPPER_PREFILL(T, Serving<Head160>, "d160"), \

@@ -52,10 +52,6 @@ inline ak_status describe(CUtensorMap &map, const char *name, const ak_rows &row
 struct HopperScan final : ScanKernel {
     void (*hopper_function)(Params) = nullptr;
 
-    ak_status load(const ak_device &, ak_error *error) const {
-        return allow_dynamic_smem(error, hopper_function, smem_bytes);
-    }
-
     ak_status launch_grid(const ak_call &call, LaunchConfig config, const ScanParams &generic) const override {
         const ak_ssd &p = generic.problem;
         int tokens = p.varlen.tokens;

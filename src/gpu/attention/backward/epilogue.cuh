@@ -7,13 +7,14 @@
 
 namespace ak {
 
-// The tile is the rows from `token` on, and slice blockIdx.y of their `size` channels. Rows of padding are stored too.
-template <typename Config>
+// The tile is the rows from `token` on, and slice number `slice` of their `size` channels. Rows of padding are stored
+// too.
+template <typename Config, int kFragments>
 DEVICE void store_gradient(const BackwardParams &params, const ak_sequence &sequence,
-                           typename Config::Accumulator &accumulator, float scale, const ak_gradient &gradient,
-                           int size, int head, int token) {
+                           AccFragment (&accumulator)[kFragments], float scale, const ak_gradient &gradient, int size,
+                           int head, int token, int slice = blockIdx.y) {
     ak_extent extent = Config::kTransposed ? sequence.kv : sequence.q;
-    int first_channel = blockIdx.y * Config::kWidth;
+    int first_channel = slice * 16 * kFragments;
     int32_t type = gradient.rows.type;
     int value_bytes = ak_float_bytes(type);
     unrolled_for (int r = 0; r < AccFragment::kRows; r++) {
@@ -38,7 +39,7 @@ DEVICE void store_gradient(const BackwardParams &params, const ak_sequence &sequ
         if (Config::Gemms::kConverts && !params.aligned) {
             for_each_in_row([&](float &value, int channel) { write_value(type, row, channel, value); });
         } else {
-            unrolled_for (int n = 0; n < Config::kWidth / 16; n++)
+            unrolled_for (int n = 0; n < kFragments; n++)
                 accumulator[n].store_row(type, row + 16 * n * value_bytes, r, channels - 16 * n);
         }
     }

@@ -104,6 +104,11 @@ __global__ void MAX_REGISTERS(kMaxBackwardRegisters, kBackwardThreads) backward(
     }
 }
 
+template <typename Gemms, int kWidth> constexpr int backward_smem_bytes(int stages) {
+    return ak_max(BackwardConfig<Gemms, kWidth, Gradient::kDQ>::smem_bytes(stages),
+                  BackwardConfig<Gemms, kWidth, Gradient::kDKDV>::smem_bytes(stages));
+}
+
 // A tile that is too wide for the vendor's GPUs is not compiled, and gets no name.
 template <typename Gemms, int kWidth> BackwardKernel backward_kernel([[maybe_unused]] const char *name) {
     using T = typename Gemms::T;
@@ -113,14 +118,14 @@ template <typename Gemms, int kWidth> BackwardKernel backward_kernel([[maybe_unu
     if constexpr (kWidth <= Gemms::kMaxWidth) {
         kernel.name = name;
         kernel.features = mma_features(kType<T>);
-        kernel.smem_bytes = ak_max(DQ::smem_bytes(1), DKDV::smem_bytes(1));
-        kernel.double_buffered_smem_bytes = ak_max(DQ::smem_bytes(2), DKDV::smem_bytes(2));
+        kernel.smem_bytes = backward_smem_bytes<Gemms, kWidth>(1);
+        kernel.double_buffered_smem_bytes = backward_smem_bytes<Gemms, kWidth>(2);
         kernel.dq = backward<DQ>;
         kernel.dk_dv = backward<DKDV>;
         kernel.dbias = dbias_kernel<T>();
         kernel.type = kType<T>;
         kernel.width = kWidth;
-        kernel.is_widest = kWidth == Gemms::kMaxWidth;
+        if (kWidth < Gemms::kMaxWidth) kernel.wider_smem_bytes = backward_smem_bytes<Gemms, Gemms::kMaxWidth>(1);
         kernel.converts = Gemms::kConverts;
     }
     return kernel;

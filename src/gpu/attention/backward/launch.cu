@@ -63,6 +63,7 @@ ak_status launch_backward_grid(const ak_call &call, BackwardFunction function, i
 
 const char *BackwardKernel::why_not(const ak_device &device, const ak_backward &problem) const {
     if (operand_type(device, problem.forward.compute_type) != type) return "it computes in another type";
+    bool is_widest = !wider_smem_bytes || wider_smem_bytes > device.smem_bytes;
     if (widest_head(problem.forward) > width && !is_widest) return "its heads are wider than this kernel's tile";
     if (converts) return nullptr;
     if (!has_direct_operands(problem, type))
@@ -81,13 +82,6 @@ int64_t BackwardKernel::workspace_bytes(const ak_device &device, const ak_backwa
 // The need itself depends on shapes alone, and grows with them.
 int64_t BackwardKernel::workspace_bound(const ak_device &device, const ak_backward &problem) const {
     return workspace_bytes(device, problem);
-}
-
-ak_status BackwardKernel::load(const ak_device &device, ak_error *error) const {
-    int bytes = fits_two_stages(device) ? double_buffered_smem_bytes : smem_bytes;
-    AK_TRY(allow_dynamic_smem(error, dq, bytes));
-    AK_TRY(allow_dynamic_smem(error, dk_dv, bytes));
-    return allow_dynamic_smem(error, dbias.function, dbias.smem_bytes);
 }
 
 // Launches a CTA for each tile of params.scheduled, and each slice of the gradients' `channels`.

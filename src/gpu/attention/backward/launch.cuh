@@ -23,14 +23,14 @@ struct BackwardKernel : BoundedKernel<ak_backward> {
     DbiasKernel dbias;
     int32_t type = AK_NONE; // of its GEMMs' operands
     int width = 0;
-    bool is_widest = false; // of its family, so that it also takes wider heads, in slices
-    bool converts = false;  // it takes rows of any type and alignment
+    int wider_smem_bytes =
+        0;                 // of its family's wider kernel, if any. Where none can run, it takes wider heads in slices
+    bool converts = false; // it takes rows of any type and alignment
     int double_buffered_smem_bytes = 0;
 
     const char *why_not(const ak_device &device, const ak_backward &problem) const;
     int64_t workspace_bytes(const ak_device &device, const ak_backward &problem) const;
     int64_t workspace_bound(const ak_device &device, const ak_backward &problem) const override;
-    ak_status load(const ak_device &device, ak_error *error) const;
     ak_status launch(const ak_call &call, const ak_backward &problem) const;
 
   protected:

@@ -14,8 +14,9 @@ template <typename OperandType> struct MmaGemms {
 
     // Of a tile of scores. More would not fit the 64 KB of smem that AMD's GPUs and sm_75 have.
     static constexpr int kColumns = 32;
-    // The widest tile that fits that smem and the vendor's registers.
-    static constexpr int kMaxWidth = ak_min(kType<T> == AK_F32 ? kNarrowHead : kWideHead, kMaxAllOptionsWidth);
+    // The widest tile that fits the vendor's registers, and the smem of some of its GPUs.
+    static constexpr bool kFitsWideHead = kType<T> != AK_F32 || kMaxSmemBytes > 128 << 10;
+    static constexpr int kMaxWidth = ak_min(kFitsWideHead ? kWideHead : kNarrowHead, kMaxAllOptionsWidth);
     // Whether the kernel takes rows of any type and alignment.
     static constexpr bool kConverts = true;
 
@@ -29,7 +30,7 @@ template <typename OperandType> struct MmaGemms {
     template <int kWidth>
     static DEVICE void gemm_abt(AccFragment (&C)[kColumns / 16], Tile<kMaskTile, kWidth> &A, Tile<kColumns, kWidth> &B,
                                 bool accumulate) {
-        using Gemm = Mma<T>;
+        using Gemm = FastMma<T>;
         if (!accumulate) for_each_element(C, [](float &value, int, int) { value = 0; });
 #pragma unroll Gemm::kUnroll
         for (int k = 0; k < kWidth; k += 16) {
@@ -43,7 +44,7 @@ template <typename OperandType> struct MmaGemms {
     template <int kWidth>
     static DEVICE void gemm_ab(AccFragment (&C)[kWidth / 16], AccFragment (&A)[kColumns / 16],
                                Tile<kColumns, kWidth> &B) {
-        using Gemm = Mma<T>;
+        using Gemm = FastMma<T>;
         unrolled_for (int k = 0; k < kColumns / 16; k++) {
             auto a = Gemm::to_a(A[k]);
             unrolled_for (int n = 0; n < kWidth / 16; n++)

@@ -113,7 +113,7 @@ template <typename Config> struct SoftmaxBackward {
 
   private:
     static constexpr bool kTransposed = Config::kTransposed;
-    static constexpr int kFragments = Config::kColumns / 16;
+    static constexpr int kFragments = sizeof(Scores) / sizeof(AccFragment);
 
     static DEVICE float softcap_tanh(float x) { return kType<typename Config::T> == AK_F32 ? tanhf(x) : fast_tanh(x); }
 
@@ -122,7 +122,7 @@ template <typename Config> struct SoftmaxBackward {
     template <typename Visit> static DEVICE void for_each_score(Scores &scores, Visit visit) {
         for_each_element(scores, [&](float &value, int r, int offset) {
             int row = 16 * Config::warp() + AccFragment::row(r);
-            int column = AccFragment::first_column() + offset;
+            int column = Config::first_column() + AccFragment::first_column() + offset;
             visit(value, kTransposed ? column : row, kTransposed ? row : column, offset);
         });
     }
@@ -144,6 +144,7 @@ template <typename Config> struct SoftmaxBackward {
         int i = opaque(tile.query) + n;
         int j = opaque(tile.key) + 32 * word;
         if (n < Config::kQueries && word < Config::kKeys / 32) {
+            if (p.bias.data) prefetch(bias_at(i, j));
             ak_query_mask query = i < sequence.q.length ? ak_query_mask_at(&p, &sequence, i) : ak_query_mask{};
             masks.q_positions[n] = query.position;
             masks.visible[n][word] = visible_key_bits(p, sequence, tile.head, i, j, query);
@@ -164,25 +165,41 @@ template <typename Config> struct SoftmaxBackward {
                 s -= slope * ak_distance(masks.q_positions[i], masks.kv_positions[j]);
             });
         }
-        if (p.bias.data) add_bias(S);
+        if (p.bias.data && p.bias.type == AK_F32)
+            add_bias<float>(S, [](float entry) { return entry; });
+        else if (p.bias.data)
+            add_bias<uint16_t>(S, [&](uint16_t entry) { return unpack(p.bias.type, entry); });
         // Rounding may leave a huge score above its lse.
         for_each_score(S, [&](float &s, int i, int, int) { s = s > rows.lse[i] ? rows.lse[i] : s; });
         apply_mask(S, masks.visible, -INFINITY);
     }
 
-    // The loop over the fragments stays rolled, which saves code and registers.
-    DEVICE void add_bias(Scores &S) const {
-        float bias_scale = ak_head_value(&p.bias_scale, tile.head, 1);
+    // Past the sequence's ends it is the last.
+    DEVICE const char *bias_at(int i, int j) const {
         const char *of_head = ak_score_row(&p.bias, sequence.index, tile.head, 0);
+        return of_head + ak_min(i, sequence.q.length - 1) * p.bias.query_stride +
+               ak_min(j, sequence.kv.length - 1) * p.bias.key_stride;
+    }
+
+    // A fragment's loads are in flight together, which a branch on the type between them would prevent. The loop over
+    // the fragments stays rolled, which saves code and registers.
+    template <typename Entry, typename ToFloat> DEVICE void add_bias(Scores &S, ToFloat to_float) const {
+        float bias_scale = ak_head_value(&p.bias_scale, tile.head, 1);
         rolled_for (int n = 0; n < kFragments; n++) {
-            unrolled_for (int c = 0; c < AccFragment::kColumns; c++) {
-                unrolled_for (int r = 0; r < AccFragment::kRows; r++) {
+            Entry entries[AccFragment::kRows][AccFragment::kColumns];
+            unrolled_for (int r = 0; r < AccFragment::kRows; r++) {
+                unrolled_for (int c = 0; c < AccFragment::kColumns; c++) {
                     int row = 16 * Config::warp() + AccFragment::row(r);
-                    int column = 16 * n + AccFragment::first_column() + AccFragment::column_step(c);
-                    int i = ak_min(tile.query + (kTransposed ? column : row), sequence.q.length - 1);
-                    int j = ak_min(tile.key + (kTransposed ? row : column), sequence.kv.length - 1);
-                    const char *entry = of_head + i * p.bias.query_stride + j * p.bias.key_stride;
-                    float bias = ak_scale_bias(read_bias(p.bias.type, entry), bias_scale);
+                    int column =
+                        Config::first_column() + 16 * n + AccFragment::first_column() + AccFragment::column_step(c);
+                    const char *entry =
+                        bias_at(tile.query + (kTransposed ? column : row), tile.key + (kTransposed ? row : column));
+                    entries[r][c] = *reinterpret_cast<const Entry *>(entry);
+                }
+            }
+            unrolled_for (int r = 0; r < AccFragment::kRows; r++) {
+                unrolled_for (int c = 0; c < AccFragment::kColumns; c++) {
+                    float bias = ak_scale_bias(to_float(entries[r][c]), bias_scale);
                     // S[n](r, c) += bias, but registers can be indexed only by constants.
                     unrolled_for (int fragment = 0; fragment < kFragments; fragment++) {
                         if (fragment == n) S[fragment](r, c) += bias;

@@ -144,10 +144,6 @@ ak_status Instance::launch_decode(const ak_call &call, const AttentionParams &at
     return AK_OK;
 }
 
-ak_status Instance::load(const ak_device &device, ak_error *error) const {
-    return allow_dynamic_smem(error, function, device.smem_bytes);
-}
-
 } // namespace ak::decode
 
 int64_t ak::decode_workspace_bound(const ak_device &device, const ak_attention &problem, int max_tokens) {

@@ -16,7 +16,6 @@ struct Instance final : DecodeKernel {
     const char *why_not_decode(const ak_device &device, const ak_attention &p, int tokens) const override;
     int64_t decode_workspace(const ak_device &device, const ak_attention &p, int tokens) const override;
     ak_status launch_decode(const ak_call &call, const AttentionParams &attention) const override;
-    ak_status load(const ak_device &device, ak_error *error) const;
 };
 
 } // namespace ak::decode

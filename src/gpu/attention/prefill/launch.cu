@@ -31,8 +31,4 @@ ak_status GenericPrefill::launch_prefill(const ak_call &call, const AttentionPar
     return ak::launch(call, function, config, params);
 }
 
-ak_status GenericPrefill::load(const ak_device &, ak_error *error) const {
-    return allow_dynamic_smem(error, function, smem_bytes);
-}
-
 } // namespace ak

@@ -16,7 +16,6 @@ struct GenericPrefill final : PrefillKernel {
 
     const char *why_not_prefill(const ak_device &device, const ak_attention &p) const override;
     ak_status launch_prefill(const ak_call &call, const AttentionParams &params) const override;
-    ak_status load(const ak_device &device, ak_error *error) const;
 };
 
 template <typename Config> GenericPrefill generic_prefill(const char *name) {

@@ -36,8 +36,4 @@ ak_status ShortPrefillKernel::launch_prefill(const ak_call &call, const Attentio
     return ak::launch(call, function, {scheduler.work_tiles, params.warps * kWarpSize, smem}, params);
 }
 
-ak_status ShortPrefillKernel::load(const ak_device &, ak_error *error) const {
-    return allow_dynamic_smem(error, function, smem_bytes);
-}
-
 } // namespace ak

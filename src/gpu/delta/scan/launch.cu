@@ -106,13 +106,6 @@ int64_t ScanKernel::workspace_bound(const ak_device &device, const ak_delta &p) 
     return lay_out_workspace(params, *this, p, max_summary_slots(*this, device, p), nullptr);
 }
 
-ak_status ScanKernel::load(const ak_device &device, ak_error *error) const {
-    if (is_fused) return allow_dynamic_smem(error, carry, smem_bytes);
-    AK_TRY(allow_dynamic_smem(error, prepare_by_head, prepare_smem_bytes));
-    AK_TRY(allow_dynamic_smem(error, prepare_by_channel, prepare_smem_bytes));
-    return allow_dynamic_smem(error, carry, ak_min(2 * channel_stage_bytes, device.smem_bytes));
-}
-
 ak_status ScanKernel::launch(const ak_call &call, const ak_delta &p) const {
     ScanParams params = {};
     params.problem = p;

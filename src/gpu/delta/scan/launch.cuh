@@ -41,7 +41,6 @@ struct ScanKernel final : BoundedKernel<ak_delta> {
     const char *why_not(const ak_device &device, const ak_delta &p) const;
     int64_t workspace_bytes(const ak_device &device, const ak_delta &p) const;
     int64_t workspace_bound(const ak_device &device, const ak_delta &p) const override;
-    ak_status load(const ak_device &device, ak_error *error) const;
     ak_status launch(const ak_call &call, const ak_delta &p) const;
 };
 

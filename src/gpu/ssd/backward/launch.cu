@@ -121,11 +121,6 @@ int64_t Kernel::workspace_bytes(const ak_device &device, const ak_ssd_backward &
     return BackwardWorkspace(*this, device, p, nullptr).bytes;
 }
 
-ak_status Kernel::load(const ak_device &device, ak_error *error) const {
-    AK_TRY(allow_dynamic_smem(error, states, states_smem_bytes));
-    return allow_dynamic_smem(error, gradients, gradients_smem_bytes(device));
-}
-
 ak_status Kernel::launch(const ak_call &call, const ak_ssd_backward &problem) const {
     const ak_ssd &p = problem.forward;
     AK_TRY(

@@ -23,7 +23,6 @@ struct Kernel : HostKernel<ak_ssd_backward> {
 
     const char *why_not(const ak_device &device, const ak_ssd_backward &p) const;
     int64_t workspace_bytes(const ak_device &device, const ak_ssd_backward &p) const;
-    ak_status load(const ak_device &device, ak_error *error) const;
     ak_status launch(const ak_call &call, const ak_ssd_backward &p) const;
 };
 

@@ -62,7 +62,7 @@ template <int kTokens> struct SerialChunks {
 
 // For 16-bit operands, where neither pipeline fits in smem.
 using SerialChunks32 = SerialChunks<32>;
-// For f32. Without tensor cores a longer chunk gains nothing, and its intra-chunk GEMMs cost more.
+// For f32, likewise. Without tensor cores a longer chunk gains nothing, and its intra-chunk GEMMs cost more.
 using SerialChunks16 = SerialChunks<16>;
 
 template <typename OperandType, int kMaxStateSize, typename Chunks> struct ScanConfig : Chunks {

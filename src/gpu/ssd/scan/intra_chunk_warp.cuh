@@ -154,7 +154,7 @@ template <typename Config> class IntraChunkWarp : public ChunkSteps {
     // M[first_t : first_t + 16][first_s : first_s + 16 kFragments]
     template <int kFragments>
     DEVICE void compute_m_fragments(Inputs &inputs, Results &results, int first_t, int first_s) const {
-        using Gemm = Mma<T>;
+        using Gemm = FastMma<T>;
 
         // M = C B^T
         AccFragment M[kFragments] = {};

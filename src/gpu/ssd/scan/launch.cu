@@ -116,10 +116,6 @@ int64_t ScanKernel::workspace_bound(const ak_device &device, const ak_ssd &p) co
     return ScanWorkspace(p, max_boundaries(device, p), max_state_size, nullptr).bytes;
 }
 
-ak_status ScanKernel::load(const ak_device &, ak_error *error) const {
-    return allow_dynamic_smem(error, function, smem_bytes);
-}
-
 ak_status ScanKernel::launch_grid(const ak_call &call, LaunchConfig config, const ScanParams &params) const {
     return ak::launch(call, function, config, params);
 }

@@ -17,7 +17,6 @@ struct ScanKernel : BoundedKernel<ak_ssd> {
     const char *why_not(const ak_device &device, const ak_ssd &p) const;
     int64_t workspace_bytes(const ak_device &device, const ak_ssd &p) const;
     int64_t workspace_bound(const ak_device &device, const ak_ssd &p) const override;
-    ak_status load(const ak_device &device, ak_error *error) const;
     ak_status launch(const ak_call &call, const ak_ssd &p) const;
     // One of the launches that `launch` makes.
     virtual ak_status launch_grid(const ak_call &call, LaunchConfig config, const ScanParams &params) const;

@@ -22,7 +22,7 @@ static OUT_OF_LINE void store_scan_output(const ak_ssd &p, int token, int head, 
 
 template <typename Config> class StateWarp : public ChunkSteps {
     using T = typename Config::T;
-    using Gemm = Mma<T>;
+    using Gemm = FastMma<T>;
     using Smem = typename Config::Smem;
     using Inputs = typename Config::Inputs;
     using Results = typename Config::IntraChunkResults;

@@ -1,99 +1,87 @@
-// The fused backward kernel's tile, its smem and its parameters.
+// The fused backward kernel's tiles and its smem, by head size.
 #pragma once
 
-#include "cuda/sm90/backward/kernel.cuh"
+#include "cuda/sm90/backward/fused/params.cuh"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/tma_descriptor.cuh"
 
 namespace ak::sm90::fused {
 
-constexpr int kWarpgroups = 2; // of 64 keys each
+constexpr int kWarpgroups = 2;
 constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
-constexpr int kTileKeys = kWarpgroups * kWgmmaRows;
 constexpr int kTileQueries = kMaskTile;
-constexpr int kStages = 3;
-constexpr int kShortTile = 1 << 2 * kWarpgroups; // a step's flag: the sequence ends within its queries
+constexpr int kShortTile = 1 << 2 * kWarpgroups; // a query tile's flag: the sequence ends within it
 
-// A gradient that several CTAs add to, in f32. It is [tile of 64 tokens][fragment][half][thread of a warpgroup] of four
-// floats. That is the order of the registers, so a warp adds to 512 consecutive bytes at a time.
-struct Sums {
-    Float4 *values;
-
-    static constexpr int64_t tile_bytes(int width) { return kWgmmaRows * width * sizeof(float); }
-
-    // To a tile's fragments from `first` on.
-    template <int kWidth, int kFragments>
-    DEVICE void add(int64_t tile, int first, const AccFragment (&x)[kFragments]) const {
-        Float4 *to = of_thread<kWidth>(tile) + 2 * first * kWarpgroupThreads;
-        unrolled_for (int n = 0; n < 2 * kFragments; n++)
-            reduce_add_4(to + n * kWarpgroupThreads, x[n / 2].values + n % 2 * 4);
-    }
-
-    template <int kFragments> DEVICE void load(int64_t tile, AccFragment (&x)[kFragments]) const {
-        const Float4 *from = of_thread<16 * kFragments>(tile);
-        unrolled_for (int n = 0; n < 2 * kFragments; n++) {
-            Float4 four = from[n * kWarpgroupThreads];
-            memcpy(x[n / 2].values + n % 2 * 4, &four, sizeof four);
-        }
-    }
-
-  private:
-    template <int kWidth> DEVICE Float4 *of_thread(int64_t tile) const {
-        return values + tile * (kWgmmaRows * kWidth / 4) + threadIdx.x % kWarpgroupThreads;
-    }
+// One head's 64 queries against the CTA's keys.
+struct alignas(16) QueryTile {
+    int32_t flags;  // two bits for each 64 keys, and kShortTile. It is 0 for a step's first tile after the last step
+    int32_t number; // in lse_delta, or kNoTile for one that only fills its step
+    int32_t head, query;
 };
 
-// In `scheduled`, a head is a run of query heads that one CTA takes. That is a GQA group, or where those are too few to
-// fill the GPU, a part of one.
-struct Params : BackwardParams {
-    int32_t cta_heads;
-    ak_divisor group_parts;
-    Sums dq;     // its tiles are numbered as those of lse_delta
-    Sums dk, dv; // only where a group has several parts: [the scheduler's token tile][KV head][warpgroup]
-    bool has_band_mask;
-    bool modifies_scores; // by dropout, softcap or ALiBi
-    CUtensorMap q, k, v, dout;
+constexpr int kNoTile = -1;
 
-    DEVICE int kv_head(int scheduled_head) const { return ak_divide(scheduled_head, group_parts); }
+// What the loader needs for every step. Reading smem is slow beside wgmma, so it takes this at once.
+struct alignas(16) QueryOrigin {
+    int32_t start, length; // of the sequence's queries
+    int32_t outer;         // TMA's coordinate of the sequence
+    int32_t first_tile;    // the number in lse_delta of the first head's first tile
 };
 
-// A warpgroup's tile of scores is that of the dK/dV kernel.
-template <typename Type, int kHeadWidth> struct Config : BackwardConfig<WgmmaGemms<Type>, kHeadWidth, Gradient::kDKDV> {
-    static constexpr int kKeyTiles = kWarpgroups;
-    static constexpr int kDqFragments = kHeadWidth / 16 / kWarpgroups; // each warpgroup takes half of dQ's channels
+// Rows of kSize channels in kSlices slices. wgmma needs each slice to begin a block of columns, so one of 96 is padded.
+template <int kSize, int kSlices> struct SlicedChannels {
+    static constexpr int kSliceSize = kSize / kSlices;
+    static constexpr int kSliceWidth = ak_round_up(kSliceSize, kSwizzleColumns);
+
+    template <typename T, int kRows> struct Tile : sm90::Tile<T, kRows, kSlices * kSliceWidth> {
+        static constexpr int kChannels = kSize;
+
+        static DEVICE int column_of(int channel) { return channel / kSliceSize * kSliceWidth + channel % kSliceSize; }
+        static DEVICE int channel_of(int column) { return column / kSliceWidth * kSliceSize + column % kSliceWidth; }
+    };
+};
+
+// A warpgroup's tile of scores is that of the dK/dV kernel, or half of it.
+template <typename Type, int kHead, int kValue>
+struct Config : BackwardConfig<WgmmaGemms<Type>, kHead, Gradient::kDKDV> {
+    static constexpr int kHeadSize = kHead;
+    static constexpr int kValueSize = kValue;
+
+    // The warpgroups each take half of the CTA's keys, or where dK and dV would not fit their registers, half of the
+    // channels.
+    static constexpr int kSlices = kHeadSize > kWideHead ? kWarpgroups : 1;
+    static constexpr int kKeyTiles = kWarpgroups / kSlices;
+    static constexpr int kCtaKeys = kKeyTiles * kWgmmaRows;
+
+    // A step's fixed costs would outweigh one tile of a narrow head.
+    static constexpr int kStepTiles = kHeadSize == kNarrowHead ? 2 : 1;
+    static constexpr int kStepQueries = kStepTiles * kTileQueries;
+    static constexpr int kStages = kValueSize > kWideHead ? 2 : 3;
+
+    // Tiles of P^T and dS^T in smem. With half of the keys each, they are the dS^T of two steps and one more.
+    static constexpr int kScoreTiles = kSlices > 1 ? 2 : 2 * kStepTiles + 1;
+
+    using Scores = AccFragment[kTileQueries / kSlices / 16];
 
     static DEVICE int thread() { return threadIdx.x % kWarpgroupThreads; }
     static DEVICE int warp() { return warp_id() % kBackwardWarps; }
+    static DEVICE int warpgroup() { return threadIdx.x / kWarpgroupThreads; }
+    static DEVICE int first_column() { return kSlices > 1 ? warpgroup() * kTileQueries / kSlices : 0; }
 
     // The barriers before these are PingPong's.
-    static DEVICE void sync() {
-        named_barrier_sync(1 + kWarpgroups + threadIdx.x / kWarpgroupThreads, kWarpgroupThreads);
-    }
+    static DEVICE void sync() { named_barrier_sync(1 + kWarpgroups + warpgroup(), kWarpgroupThreads); }
 
-    template <int kRows, int kColumns> using Tile = sm90::Tile<Type, kRows, kColumns>;
-
-    // One head's tile of queries against the CTA's keys.
-    struct alignas(16) Step {
-        int32_t flags;      // two bits for each warpgroup's keys, and kShortTile. 0 ends the steps
-        int32_t query_tile; // its number in lse_delta
-        int32_t head, query;
-    };
-
-    // What the loader needs for every step. Reading smem is slow beside wgmma, so it takes this at once.
-    struct alignas(16) QueryOrigin {
-        int32_t start, length; // of the sequence's queries
-        int32_t outer;         // TMA's coordinate of the sequence
-        int32_t first_tile;    // the number in lse_delta of the first head's first tile
-    };
+    template <int kRows, int kSize> using Rows = typename SlicedChannels<kSize, kSlices>::template Tile<Type, kRows>;
 
     struct Smem {
-        Tile<kTileKeys, kHeadWidth> K, V;
-        Tile<kTileQueries, kHeadWidth> Q[kStages], dO[kStages];
-        Tile<kTileKeys, kTileQueries> dS_transposed[kStages];
-        LseDelta<kTileQueries> lse_delta[kStages];
-        Step steps[kStages];
+        Rows<kCtaKeys, kHeadSize> K;
+        Rows<kCtaKeys, kValueSize> V;
+        Rows<kStepQueries, kHeadSize> Q[kStages];
+        Rows<kStepQueries, kValueSize> dO[kStages];
+        sm90::Tile<Type, kCtaKeys, kTileQueries> scores[kScoreTiles];
+        LseDelta<kTileQueries> lse_delta[kStages][kStepTiles];
+        QueryTile tiles[kStages][kStepTiles];
         QueryOrigin origin;
-        TileMasks masks[kWarpgroups];
+        TileMasks masks[kWarpgroups][kStepTiles];
         WorkTile work; // the CTA's keys, with its scheduled head and its KV head
         Mbarrier kv_full;
         Mbarrier full[kStages];

@@ -11,38 +11,30 @@ template <typename Config> class Loader {
     DEVICE explicit Loader(const Params &params)
         : params(params), tiles(params, work().sequence, work().head, params.cta_heads, work().token) {}
 
-    DEVICE void load_keys() const {
-        auto &smem = Config::smem();
-        if (lane_id() != 0) return;
-        smem.kv_full.arrive_expect_tx(sizeof smem.K + sizeof smem.V);
-        int outer = params.problem.forward.keys.cu_seqlens.data ? 0 : work().sequence.index;
-        int4 at = {work().sequence.kv.start + work().token, work().kv_head, outer, 0};
-        copy(smem.K, params.k, at, smem.kv_full);
-        copy(smem.V, params.v, at, smem.kv_full);
+    // Loads K and V, and the first steps.
+    DEVICE void start() {
+        if (lane_id() == 0) load_keys();
+        rolled_for (int stage = 0; stage < Config::kStages; stage++) {
+            sync_warp();
+            load_step(stage);
+        }
     }
 
     // Loads the next step, or says that there is none. Nobody may still be reading the stage.
     DEVICE void load_step(int stage) {
         auto &smem = Config::smem();
-        typename Config::QueryOrigin origin = smem.origin;
-        Mbarrier &full = smem.full[stage];
-        bool exists = tiles.advance(params, work().sequence);
-        if (lane_id() != 0) return;
-        if (!exists) {
-            smem.steps[stage].flags = 0;
-            full.arrive();
-            return;
+        QueryOrigin origin = smem.origin;
+        rolled_for (int n = 0; n < Config::kStepTiles; n++) {
+            bool exists = tiles.advance(params, work().sequence);
+            if (lane_id() != 0) continue;
+            if (exists) {
+                load_tile(stage, n, origin);
+            } else {
+                // As a short tile of no queries, a step's second gets rows of zeros.
+                smem.tiles[stage][n] = {n > 0 ? kShortTile : 0, kNoTile, 0, origin.length};
+                smem.full[stage].arrive();
+            }
         }
-
-        ScoreTile tile = tiles.tile;
-        int query_tile = origin.first_tile + tile.query / kTileQueries * params.problem.forward.q_heads + tile.head;
-        int flags = tile.flags | (origin.length - tile.query < kTileQueries ? kShortTile : 0);
-        int4 at = {origin.start + tile.query, tile.head, origin.outer, 0};
-        smem.steps[stage] = {flags, query_tile, tile.head, tile.query};
-        full.arrive_expect_tx(sizeof smem.Q[0] + sizeof smem.dO[0] + sizeof smem.lse_delta[0]);
-        copy(smem.Q[stage], params.q, at, full);
-        copy(smem.dO[stage], params.dout, at, full);
-        bulk_load(&smem.lse_delta[stage], params.lse_delta + query_tile, sizeof smem.lse_delta[0], &full);
     }
 
   private:
@@ -51,10 +43,35 @@ template <typename Config> class Loader {
 
     static DEVICE const WorkTile &work() { return Config::smem().work; }
 
+    DEVICE void load_keys() const {
+        auto &smem = Config::smem();
+        smem.kv_full.arrive_expect_tx(sizeof smem.K + sizeof smem.V);
+        int outer = params.problem.forward.keys.cu_seqlens.data ? 0 : work().sequence.index;
+        int4 at = {work().sequence.kv.start + work().token, work().kv_head, outer, 0};
+        copy(smem.K, 0, params.k, at, smem.kv_full);
+        copy(smem.V, 0, params.v, at, smem.kv_full);
+    }
+
+    // As tile n of the stage.
+    DEVICE void load_tile(int stage, int n, QueryOrigin origin) const {
+        auto &smem = Config::smem();
+        Mbarrier &full = smem.full[stage];
+        ScoreTile tile = tiles.tile;
+        int number = origin.first_tile + tile.query / kTileQueries * params.problem.forward.q_heads + tile.head;
+        int flags = tile.flags | (origin.length - tile.query < kTileQueries ? kShortTile : 0);
+        int4 at = {origin.start + tile.query, tile.head, origin.outer, 0};
+        smem.tiles[stage][n] = QueryTile{flags, number, tile.head, tile.query};
+        full.arrive_expect_tx((sizeof smem.Q[0] + sizeof smem.dO[0] + sizeof smem.lse_delta[0]) / Config::kStepTiles);
+        copy(smem.Q[stage], n * kTileQueries, params.q, at, full);
+        copy(smem.dO[stage], n * kTileQueries, params.dout, at, full);
+        bulk_load(&smem.lse_delta[stage][n], params.lse_delta + number, sizeof smem.lse_delta[0][0], &full);
+    }
+
     // `at` is the token, the head and the sequence.
-    template <typename Tile> static DEVICE void copy(Tile &to, const CUtensorMap &descriptor, int4 at, Mbarrier &full) {
+    template <typename Tile>
+    static DEVICE void copy(Tile &to, int row, const CUtensorMap &descriptor, int4 at, Mbarrier &full) {
         unrolled_for (int block = 0; block < Tile::kColumnBlocks; block++)
-            tma_load(to.bytes[block][0], descriptor, block * kSwizzleColumns, at, &full);
+            tma_load(to.bytes[block][row], descriptor, Tile::channel_of(block * kSwizzleColumns), at, &full);
     }
 };
 
