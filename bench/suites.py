@@ -16,7 +16,7 @@ GPU_CASES = {
         "prefill-d256",
         "prefill-packed",
     ],
-    "sparse attention": ["splash-1k", "documents-1500", "blocks-10"],
+    "sparse attention": ["splash-1k", "documents-1500", "blocks-10", "blocks-64"],
 }
 GPU_MLA_CASES = {
     "MLA decode": ["decode-mla", "decode-mla-128", "decode-mla-2-tokens", "decode-mla-32k"],
@@ -24,7 +24,17 @@ GPU_MLA_CASES = {
     "prefill at head size 512": ["prefill-d512"],
 }
 GPU_TRAINING_CASES = {
-    "backward pass": ["backward-4k", "backward-8k-full", "backward-d64", "backward-d256"],
+    "backward pass": [
+        "backward-4k",
+        "backward-8k-full",
+        "backward-d64",
+        "backward-d192",
+        "backward-d256",
+        "backward-d256-8k",
+        "backward-d512",
+        "backward-vit",
+        "backward-f32",
+    ],
     "bias, either pass": ["bias-t5", "bias-keys", "bias-swin", "backward-bias"],
     "dropout, either pass": ["dropout-batch", "backward-dropout"],
 }

@@ -167,6 +167,8 @@ static const scenario gpu_suite[] = {
     CASE("blocks-64", AK_BF16, 1, 8192, 8192, 16, 16, 128, 0, .q_block = 64, .kv_block = 64, .block_percent = 10),
     GROWTH("long-documents", AK_BF16, 1048576, 16, 4, 128, 0, .document = 512),
     GROWTH("long-blocks", AK_BF16, 1048576, 16, 4, 128, 0, FOUR_BLOCKS),
+    GROWTH("long-far-blocks", AK_BF16, 1048576, 16, 4, 128, 0, FOUR_BLOCKS, .block_percent = 100),
+    GROWTH("long-splash", AK_BF16, 1048576, 16, 4, 128, 0, .splash_window = 384, .global_keys = 4),
     CASE("decode-1k", AK_BF16, 1, 1, 1024, 32, 8, 128, 0),
     CASE("decode-32k", AK_BF16, 1, 1, 32768, 32, 8, 128, 0),
     CASE("decode-128k", AK_BF16, 1, 1, 131072, 32, 8, 128, 0),
