@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/attention/backward/config.cuh"
-#include "gpu/common/fragments.cuh"
+#include "gpu/common/aligned_row.cuh"
 #include "gpu/common/rows.cuh"
 
 namespace ak {
@@ -36,12 +36,10 @@ DEVICE void store_gradient(const BackwardParams &params, const ak_sequence &sequ
         const float *addend = reinterpret_cast<const float *>(ak_row_at(&gradient.addend, index)) + first_channel;
         if (gradient.addend.data) for_each_in_row([&](float &value, int channel) { value += addend[channel]; });
 
-        if (Config::Gemms::kConverts && !params.aligned) {
+        if (Config::Gemms::kConverts && !params.aligned)
             for_each_in_row([&](float &value, int channel) { write_value(type, row, channel, value); });
-        } else {
-            unrolled_for (int n = 0; n < kFragments; n++)
-                accumulator[n].store_row(type, row + 16 * n * value_bytes, r, channels - 16 * n);
-        }
+        else
+            store_aligned_row(type, accumulator, row, r, channels);
     }
 }
 
