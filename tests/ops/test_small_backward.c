@@ -4,7 +4,7 @@
 #include "harness/fixture.h"
 
 #define CASE(title, sq, sk, hq, d, value_type, ...)                                                                    \
-    { CASE_COLUMNS(title, 1, sq, sk, hq, 1, d), .type = (value_type), .backward = true, .features = __VA_ARGS__ }
+    {CASE_COLUMNS(title, 1, sq, sk, hq, 1, d), .type = (value_type), .backward = true, .features = __VA_ARGS__}
 
 // Three tiles of 64 along an axis make a CTA refill a stage that it has read.
 static const scenario cases[] = {
@@ -17,6 +17,8 @@ static const scenario cases[] = {
     CASE("masks", 66, 130, 1, 64, AK_BF16, MASK | SEGMENTS),
     CASE("five steps, and two CTAs", 300, 200, 1, 128, AK_BF16, 0),
     CASE("wide heads, in three steps", 130, 66, 1, 192, AK_BF16, 0),
+    CASE("wide heads and narrow values", 130, 66, 1, 192, AK_BF16, MASK, .value_size = 128),
+    CASE("a dense bias", 130, 130, 1, 128, AK_BF16, 0, .model_bias = BIAS_BY_HEAD),
     CASE("sliced heads", 66, 66, 1, 272, AK_BF16, 0),
     CASE("converted rows", 66, 66, 1, 40, AK_F16, MISALIGNED),
     CASE("f32", 66, 20, 1, 16, AK_F32, 0),

@@ -4,7 +4,7 @@
 #include "harness/ramp.h"
 
 #define CASE(title, b, sq, sk, hq, hkv, d, dv, ...)                                                                    \
-    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .value_size = (dv), .backward = true, .features = __VA_ARGS__ }
+    {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .value_size = (dv), .backward = true, .features = __VA_ARGS__}
 
 static const scenario cases[] = {
     // name, batch, q and kv length, q and kv heads, head and value size, features and other options
@@ -46,13 +46,15 @@ static void gradients_match_float64(void **state) {
     }
 }
 
-// Hopper has a main loop for narrow heads and one for wide ones, each with several shapes of tile.
+// Hopper has three main loops, by head size.
 static void each_head_size_takes_each_kind_of_softmax(void **state) {
     const int sizes[][2] = {{64, 64}, {128, 96}, {160, 128}, {192, 128}, {192, 192}, {256, 256}};
     const scenario kinds[] = {
         CASE("whole groups", 3, 70, 520, 2, 1, 0, 0, CAUSAL | KV_LENGTHS),
         CASE("parts of a group", 1, 330, 200, 3, 1, 0, 0, CAUSAL | LEFT, .window_left = 100),
         CASE("dropout alone", 2, 200, 140, 1, 1, 0, 0, CAUSAL | PACKED, .dropout = 0.3f),
+        CASE("a dense bias", 2, 200, 200, 2, 1, 0, 0, CAUSAL, .model_bias = BIAS_BY_HEAD),
+        CASE("a bias by key, and dropout", 1, 140, 200, 1, 1, 0, 0, 0, .model_bias = BIAS_BY_KEY, .dropout = 0.2f),
         CASE("every modifier", 1, 130, 100, 2, 1, 0, 0, BIAS | MASK | ALIBI, .softcap = 3, .dropout = 0.2f),
         CASE("blocks", 1, 250, 250, 2, 2, 0, 0, LISTED, .q_block = 64, .kv_block = 64, .block_percent = 40),
     };

@@ -31,7 +31,8 @@ template <typename T, int kFragments> struct Wgmma;
 #define AK_ACC_CONSTRAINTS_112 AK_ACC_CONSTRAINTS_96, AK_ACC(6)
 #define AK_ACC_CONSTRAINTS_128 AK_ACC_CONSTRAINTS_112, AK_ACC(7)
 #define AK_ACC_CONSTRAINTS_160 AK_ACC_CONSTRAINTS_128, AK_ACC(8), AK_ACC(9)
-#define AK_ACC_CONSTRAINTS_208 AK_ACC_CONSTRAINTS_160, AK_ACC(10), AK_ACC(11), AK_ACC(12)
+#define AK_ACC_CONSTRAINTS_192 AK_ACC_CONSTRAINTS_160, AK_ACC(10), AK_ACC(11)
+#define AK_ACC_CONSTRAINTS_208 AK_ACC_CONSTRAINTS_192, AK_ACC(12)
 #define AK_ACC_OPERANDS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define AK_ACC_OPERANDS_48 AK_ACC_OPERANDS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define AK_ACC_OPERANDS_64 AK_ACC_OPERANDS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
@@ -41,9 +42,9 @@ template <typename T, int kFragments> struct Wgmma;
 #define AK_ACC_OPERANDS_128 AK_ACC_OPERANDS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define AK_ACC_OPERANDS_160                                                                                            \
     AK_ACC_OPERANDS_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define AK_ACC_OPERANDS_208                                                                                            \
-    AK_ACC_OPERANDS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91"                                 \
-                        ", %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103"
+#define AK_ACC_OPERANDS_192                                                                                            \
+    AK_ACC_OPERANDS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define AK_ACC_OPERANDS_208 AK_ACC_OPERANDS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
 
 // After D, the operands are: A, B, whether to accumulate, the signs of A and B, whether to transpose A (only if it is
 // in smem), and whether to transpose B.
@@ -99,6 +100,7 @@ AK_DEFINE_WGMMA_WIDTH(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
 AK_DEFINE_WGMMA_WIDTH(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 AK_DEFINE_WGMMA_WIDTH(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
 AK_DEFINE_WGMMA_WIDTH(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
+AK_DEFINE_WGMMA_WIDTH(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 AK_DEFINE_WGMMA_WIDTH(208, "%104", "%105", "%106", "%107", "%108", "%109", "%110")
 AK_DEFINE_WGMMA_WIDTH(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 

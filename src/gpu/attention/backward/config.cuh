@@ -43,7 +43,6 @@ template <typename GemmSet, int kHeadWidth, Gradient kGradient> struct BackwardC
     static DEVICE int thread() { return threadIdx.x; }
     static DEVICE int warp() { return warp_id(); }
     static DEVICE void sync() { __syncthreads(); }
-    static DEVICE int first_column() { return 0; } // of the tile, that their Scores hold
 
     static_assert(kMaskTile % kColumns == 0, "a tile of scores lies within one mask tile");
     static_assert(kColumns % 32 == 0, "a row of a tile is whole words of mask bits");

@@ -84,6 +84,12 @@ int64_t BackwardKernel::workspace_bound(const ak_device &device, const ak_backwa
     return workspace_bytes(device, problem);
 }
 
+// A second CTA on the SM hides more than a second stage does.
+bool BackwardKernel::pays_for_two_stages(const ak_device &device) const {
+    int ctas = 2 * smem_bytes <= device.smem_bytes ? 2 : 1;
+    return ctas * double_buffered_smem_bytes <= device.smem_bytes;
+}
+
 // Launches a CTA for each tile of params.scheduled, and each slice of the gradients' `channels`.
 ak_status BackwardKernel::launch_gradient(const ak_call &call, BackwardFunction function, BackwardParams &params,
                                           int channels) const {
@@ -97,7 +103,7 @@ ak_status BackwardKernel::launch_gradient(const ak_call &call, BackwardFunction 
 
 ak_status BackwardKernel::launch_gradients(const ak_call &call, BackwardParams &params) const {
     const ak_attention &p = params.problem.forward;
-    params.double_buffered = widest_head(p) <= width && fits_two_stages(*call.device);
+    params.double_buffered = widest_head(p) <= width && pays_for_two_stages(*call.device);
     params.scheduled = schedule_keys(p);
     AK_TRY(launch_gradient(call, dk_dv, params, widest_head(p)));
     params.scheduled = schedule_queries(p);

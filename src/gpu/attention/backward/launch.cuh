@@ -39,7 +39,7 @@ struct BackwardKernel : BoundedKernel<ak_backward> {
     virtual ak_status launch_gradients(const ak_call &call, BackwardParams &params) const;
 
   private:
-    bool fits_two_stages(const ak_device &device) const { return double_buffered_smem_bytes <= device.smem_bytes; }
+    bool pays_for_two_stages(const ak_device &device) const;
     ak_status launch_gradient(const ak_call &call, BackwardFunction function, BackwardParams &params,
                               int channels) const;
 };

@@ -40,6 +40,13 @@ inline bool has_band_mask(const ak_attention &p) {
     return !has_tile_flags(p) && !p.chunk.value && !p.causal_block.value;
 }
 
+// The same but for a bias, which is of 16 bits, in dense rows and not scaled.
+inline bool has_band_mask_and_bias(ak_attention p) {
+    bool is_dense = p.bias.data && p.bias.type != AK_F32 && p.bias.key_stride == 2 && !p.bias_scale.data;
+    p.bias = {};
+    return is_dense && has_band_mask(p);
+}
+
 template <typename Config> struct SoftmaxBackward {
     using Scores = typename Config::Scores;
 
@@ -48,6 +55,7 @@ template <typename Config> struct SoftmaxBackward {
     ScoreTile tile;
     TileMasks &masks;
     const LseDelta<Config::kQueries> &rows;
+    int first_column = 0; // of the tile, that the Scores hold
 
     // In place: S becomes P, with zeros where dropout drops it, and dP becomes dS. All the tile's threads call it.
     template <ScoreGradient kGradient> DEVICE void apply(Scores &S, Scores &dP, float scale, float value_scale) const {
@@ -97,6 +105,24 @@ template <typename Config> struct SoftmaxBackward {
         combine(dP, S, [](float dp, float probability) { return dp * probability; });
     }
 
+    // Before apply_plain, for a call that has_band_mask_and_bias: S = scale * S + bias. The tile must lie within the
+    // sequence's ends.
+    DEVICE void add_dense_bias(Scores &S, float scale) const {
+        static_assert(kTransposed, "the columns are queries");
+        const char *first = ak_score_row(&p.bias, sequence.index, tile.head, tile.query) + int64_t{2} * tile.key;
+        auto add = [&](int32_t type) {
+            for_each_score(S, [&](float &s, int i, int j, int) {
+                const auto *row = reinterpret_cast<const uint16_t *>(first + i * p.bias.query_stride);
+                s = fmaf(s, scale, unpack(type, row[j]));
+            });
+        };
+        // The branch is outside the loop, so that the loads go out together.
+        if (p.bias.type == AK_F16)
+            add(AK_F16);
+        else
+            add(AK_BF16);
+    }
+
     // After apply_plain, for a partial tile of a call that has_band_mask. Key j less query i then lies in one interval.
     DEVICE void mask_band(Scores &P, Scores &dS) const {
         ak_query_mask first_query = ak_position_mask(&p, &sequence, ak_default_position(&p, &sequence, tile.query));
@@ -106,6 +132,7 @@ template <typename Config> struct SoftmaxBackward {
         int least = in_tile(first_query.first);
         int most = in_tile(first_query.last);
         int keys = in_tile(sequence.kv.length);
+        if (!warp_any(least > 1 - kMaskTile || most < kMaskTile - 1 || keys < kMaskTile)) return;
         auto mask = [&](float &x, int i, int j, int) { x = j - i >= least && j - i <= most && j < keys ? x : 0; };
         for_each_score(P, mask);
         for_each_score(dS, mask);
@@ -119,15 +146,15 @@ template <typename Config> struct SoftmaxBackward {
 
     // Calls visit(value, i, j, offset) with the query and the key of each of the lane's values, counted within the
     // tile. `offset` is a constant: the value's column less the lane's first.
-    template <typename Visit> static DEVICE void for_each_score(Scores &scores, Visit visit) {
+    template <typename Visit> DEVICE void for_each_score(Scores &scores, Visit visit) const {
         for_each_element(scores, [&](float &value, int r, int offset) {
             int row = 16 * Config::warp() + AccFragment::row(r);
-            int column = Config::first_column() + AccFragment::first_column() + offset;
+            int column = first_column + AccFragment::first_column() + offset;
             visit(value, kTransposed ? column : row, kTransposed ? row : column, offset);
         });
     }
 
-    static DEVICE void apply_mask(Scores &scores, const TileMasks::Bits &bits, float masked_value) {
+    DEVICE void apply_mask(Scores &scores, const TileMasks::Bits &bits, float masked_value) const {
         for_each_score(scores, [&](float &value, int i, int j, int offset) {
             // j / 32, in a form that shows the compiler which values share a word.
             int word = kTransposed ? Config::warp() / 2 : offset / 32;
@@ -190,8 +217,7 @@ template <typename Config> struct SoftmaxBackward {
             unrolled_for (int r = 0; r < AccFragment::kRows; r++) {
                 unrolled_for (int c = 0; c < AccFragment::kColumns; c++) {
                     int row = 16 * Config::warp() + AccFragment::row(r);
-                    int column =
-                        Config::first_column() + 16 * n + AccFragment::first_column() + AccFragment::column_step(c);
+                    int column = first_column + 16 * n + AccFragment::first_column() + AccFragment::column_step(c);
                     const char *entry =
                         bias_at(tile.query + (kTransposed ? column : row), tile.key + (kTransposed ? row : column));
                     entries[r][c] = *reinterpret_cast<const Entry *>(entry);

@@ -131,20 +131,21 @@ template <typename Config> class ScoreTileIterator {
         return true;
     }
 
-    // The first tile of queries whose visible keys pass the test. Those keys only move forward from query to query,
-    // so a binary search finds it.
+    // The first tile of queries whose visible keys pass the test. Those keys only move forward from query to query. So
+    // each lane tests the last tile of its part of a range, and the search goes on in the first part that passes.
     template <typename Test>
     static DEVICE int first_step_where(const ak_attention &p, const ak_sequence &sequence, Test test) {
         int low = 0;
         int high = static_cast<int>(ak_ceil_div(sequence.q.length, kColumns));
         while (low < high) {
-            int middle = low + (high - low) / 2;
-            if (test(key_ranges(p, sequence, middle * kColumns, kColumns).visible))
-                high = middle;
-            else
-                low = middle + 1;
+            int part = (high - low - 1) / kWarpSize + 1;
+            int step = ak_min(low + (lane_id() + 1) * part, high) - 1;
+            int lane = first_lane(test(key_ranges(p, sequence, step * kColumns, kColumns).visible));
+            if (lane < 0) break;
+            low += lane * part;
+            high = ak_min(low + part, high) - 1;
         }
-        return low;
+        return high;
     }
 };
 

@@ -9,7 +9,7 @@ namespace ak::sm90::fused {
 constexpr int kWarpgroups = 2;
 constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
 constexpr int kTileQueries = kMaskTile;
-constexpr int kShortTile = 1 << 2 * kWarpgroups; // a query tile's flag: the sequence ends within it
+constexpr int kShortTile = 1 << 2 * kWarpgroups; // a query tile's flag: it has rows past the sequence's end to zero
 
 // One head's 64 queries against the CTA's keys.
 struct alignas(16) QueryTile {
@@ -19,25 +19,13 @@ struct alignas(16) QueryTile {
 };
 
 constexpr int kNoTile = -1;
+constexpr int kListedSteps = 8; // enough for the step before, those in the stages, and the two after them
 
-// What the loader needs for every step. Reading smem is slow beside wgmma, so it takes this at once.
+// What every step needs. Reading smem is slow beside wgmma, so one load takes it all.
 struct alignas(16) QueryOrigin {
     int32_t start, length; // of the sequence's queries
     int32_t outer;         // TMA's coordinate of the sequence
     int32_t first_tile;    // the number in lse_delta of the first head's first tile
-};
-
-// Rows of kSize channels in kSlices slices. wgmma needs each slice to begin a block of columns, so one of 96 is padded.
-template <int kSize, int kSlices> struct SlicedChannels {
-    static constexpr int kSliceSize = kSize / kSlices;
-    static constexpr int kSliceWidth = ak_round_up(kSliceSize, kSwizzleColumns);
-
-    template <typename T, int kRows> struct Tile : sm90::Tile<T, kRows, kSlices * kSliceWidth> {
-        static constexpr int kChannels = kSize;
-
-        static DEVICE int column_of(int channel) { return channel / kSliceSize * kSliceWidth + channel % kSliceSize; }
-        static DEVICE int channel_of(int column) { return column / kSliceWidth * kSliceSize + column % kSliceWidth; }
-    };
 };
 
 // A warpgroup's tile of scores is that of the dK/dV kernel, or half of it.
@@ -48,43 +36,47 @@ struct Config : BackwardConfig<WgmmaGemms<Type>, kHead, Gradient::kDKDV> {
 
     // The warpgroups each take half of the CTA's keys, or where dK and dV would not fit their registers, half of the
     // channels.
-    static constexpr int kSlices = kHeadSize > kWideHead ? kWarpgroups : 1;
+    static constexpr int kSlices = kValueSize > kWideHead ? kWarpgroups : 1;
     static constexpr int kKeyTiles = kWarpgroups / kSlices;
     static constexpr int kCtaKeys = kKeyTiles * kWgmmaRows;
 
     // A step's fixed costs would outweigh one tile of a narrow head.
     static constexpr int kStepTiles = kHeadSize == kNarrowHead ? 2 : 1;
     static constexpr int kStepQueries = kStepTiles * kTileQueries;
-    static constexpr int kStages = kValueSize > kWideHead ? 2 : 3;
+    static constexpr int kStages = kHeadSize > kWideHead ? 2 : 3;
 
-    // Tiles of P^T and dS^T in smem. With half of the keys each, they are the dS^T of two steps and one more.
-    static constexpr int kScoreTiles = kSlices > 1 ? 2 : 2 * kStepTiles + 1;
+    // With wide heads, a warpgroup has the scores of half of a tile's queries at a time.
+    static constexpr bool kIsWide = kHeadSize > kWideHead;
+    static constexpr int kScoreQueries = kIsWide ? kTileQueries / 2 : kTileQueries;
+    using Scores = AccFragment[kScoreQueries / 16];
 
-    using Scores = AccFragment[kTileQueries / kSlices / 16];
+    // Tiles in smem: P^T and dS^T, or the dS^T of two steps. Warpgroups that take turns need one more.
+    static constexpr int kScoreTiles = kIsWide ? 2 : 2 * kStepTiles + 1;
 
     static DEVICE int thread() { return threadIdx.x % kWarpgroupThreads; }
     static DEVICE int warp() { return warp_id() % kBackwardWarps; }
     static DEVICE int warpgroup() { return threadIdx.x / kWarpgroupThreads; }
-    static DEVICE int first_column() { return kSlices > 1 ? warpgroup() * kTileQueries / kSlices : 0; }
 
     // The barriers before these are PingPong's.
     static DEVICE void sync() { named_barrier_sync(1 + kWarpgroups + warpgroup(), kWarpgroupThreads); }
 
-    template <int kRows, int kSize> using Rows = typename SlicedChannels<kSize, kSlices>::template Tile<Type, kRows>;
+    template <int kRows, int kSize> using Rows = sm90::Tile<Type, kRows, kSize>;
 
     struct Smem {
         Rows<kCtaKeys, kHeadSize> K;
         Rows<kCtaKeys, kValueSize> V;
         Rows<kStepQueries, kHeadSize> Q[kStages];
         Rows<kStepQueries, kValueSize> dO[kStages];
-        sm90::Tile<Type, kCtaKeys, kTileQueries> scores[kScoreTiles];
+        Rows<kCtaKeys, kTileQueries> scores[kScoreTiles];
         LseDelta<kTileQueries> lse_delta[kStages][kStepTiles];
-        QueryTile tiles[kStages][kStepTiles];
+        QueryTile tiles[kListedSteps][kStepTiles];
         QueryOrigin origin;
         TileMasks masks[kWarpgroups][kStepTiles];
         WorkTile work; // the CTA's keys, with its scheduled head and its KV head
         Mbarrier kv_full;
         Mbarrier full[kStages];
+
+        DEVICE auto &tiles_of(uint32_t step) { return tiles[step % kListedSteps]; }
     };
     static_assert(sizeof(Smem) <= kMaxSmemBytes, "the stages do not fit smem");
 

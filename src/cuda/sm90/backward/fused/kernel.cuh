@@ -8,6 +8,7 @@
 
 #include "cuda/sm90/backward/fused/channel_half.cuh"
 #include "cuda/sm90/backward/fused/key_half.cuh"
+#include "cuda/sm90/backward/fused/wide_key_half.cuh"
 
 namespace ak::sm90::fused {
 
@@ -26,11 +27,13 @@ template <typename Config> __global__ void __launch_bounds__(kThreads, 1) backwa
         smem.work = work;
         smem.origin = {sequence.q.start, sequence.q.length, p.queries.cu_seqlens.data ? 0 : sequence.index, first_tile};
         smem.kv_full.init(1);
-        unrolled_for (Mbarrier &full : smem.full) full.init(Config::kStepTiles);
+        unrolled_for (Mbarrier &full : smem.full) full.init(kBackwardWarps);
+        fence_mbarrier_init(); // for TMA
+        load_keys<Config>(params, work);
     }
-    fence_mbarrier_init(); // for TMA
     __syncthreads();
-    using MainLoop = std::conditional_t<Config::kSlices == 1, KeyHalf<Config>, ChannelHalf<Config>>;
+    using ByKeys = std::conditional_t<Config::kIsWide, WideKeyHalf<Config>, KeyHalf<Config>>;
+    using MainLoop = std::conditional_t<Config::kSlices == 1, ByKeys, ChannelHalf<Config>>;
     MainLoop(params, shfl(warp_id(), 0)).run();
 }
 

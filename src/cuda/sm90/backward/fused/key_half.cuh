@@ -23,39 +23,37 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
     using Base::Base;
 
     DEVICE void run() {
-        Step step = start();
-        int previous_tile = kNoTile;
-        for (; warp_any(step.paths[0] != kNoStep); n++) {
+        StepKind kind = start();
+        for (; warp_any(kind != kNoStep); n++) {
             int stage = n % kStages;
             int next_stage = (n + 1) % kStages;
-            softmax(stage, step);
+            softmax(kind);
 
             ping_pong.wait_turn();
             issue_previous_dq();
-            issue_dv_dk(stage);
+            this->issue_gradient(dV, P, smem.dO[stage]);
+            this->issue_gradient(dK, dS, smem.Q[stage]);
             fence_proxy_async(); // for dS. It also waits for this thread's atomics, which here are a whole step old
-            Step next = wait_for_step(next_stage, (n + 1) / kStages);
-            wgmma_wait<1>(dQ);
-            add_dq(previous_tile);
+            int dq_tile = previous_tile();
+            kind = wait_for_step(n + 1);
+            wgmma_wait<1>(dV);
+            fence_accumulators(dQ);
             this->issue_scores(S, smem.K, smem.Q[next_stage]); // on stale smem after the last step
+            add_dq(dq_tile);
             wgmma_wait<1>(dK);
-            fence_accumulators(dV);
             this->issue_scores(dP, smem.V, smem.dO[next_stage]);
             ping_pong.pass_turn();
 
             Config::sync(); // in the second warpgroup, it frees the stage
-            if (this->is_loader) this->loader.load_step(stage);
-            sync_warp();
+            this->look_ahead(n + kStages);
             wait_for_scores();
-            previous_tile = step.dq_tile;
-            step = next;
         }
 
         ping_pong.wait_turn();
         issue_previous_dq();
         if (!ping_pong.is_last()) ping_pong.pass_turn();
         wgmma_wait<0>(dQ);
-        add_dq(previous_tile);
+        add_dq(previous_tile());
         this->store_dk_dv(dK, dV);
     }
 
@@ -69,12 +67,6 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
     static constexpr int kStepFragments = kStepTiles * kTileFragments;
     static constexpr int kDqChannels = kWidth * kStepTiles / kWarpgroups;
 
-    // What is kept in registers of a step.
-    struct Step {
-        Path paths[kStepTiles];
-        int dq_tile;
-    };
-
     PingPong<kWarpgroups> ping_pong = {index};
     uint32_t n = 0; // the step
 
@@ -85,12 +77,12 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
     AccFragment dQ[kDqChannels / 16];
 
     // Computes the first step's S and dP.
-    DEVICE Step start() {
+    DEVICE StepKind start() {
         if (ping_pong.is_last()) ping_pong.pass_turn(); // warpgroup 0 goes first
         this->start_loading();
 
         ping_pong.wait_turn();
-        Step first = wait_for_step(0, 0);
+        StepKind first = wait_for_step(0);
         this->issue_scores(S, smem.K, smem.Q[0]);
         this->issue_scores(dP, smem.V, smem.dO[0]);
         ping_pong.pass_turn();
@@ -98,18 +90,9 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
         return first;
     }
 
-    DEVICE Step wait_for_step(int stage, uint32_t phase) {
-        smem.full[stage].wait(phase % 2);
-        Step step;
-        step.dq_tile = smem.tiles[stage][index % kStepTiles].number;
-        unrolled_for (int tile = 0; tile < kStepTiles; tile++) {
-            step.paths[tile] = this->path_of(stage, tile);
-            // The first warpgroup is the first to read them.
-            if (!warp_any(index == 0 && smem.tiles[stage][tile].flags & kShortTile)) continue;
-            this->zero_missing_queries(stage, tile);
-            Config::sync();
-        }
-        return step;
+    // The first warpgroup is the first to read the zeros of a short tile.
+    DEVICE StepKind wait_for_step(uint32_t step) {
+        return this->wait_for_operands(step, [] { Config::sync(); });
     }
 
     DEVICE void wait_for_scores() {
@@ -121,19 +104,33 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
         return smem.scores[(step * kStepTiles + tile) % Config::kScoreTiles];
     }
 
-    DEVICE void softmax(int stage, Step step) {
-        unrolled_for (int tile = 0; tile < kStepTiles; tile++) {
-            int first = tile * kTileFragments;
-            this->apply_softmax(reinterpret_cast<Scores &>(S[first]), reinterpret_cast<Scores &>(dP[first]), stage,
-                                tile, step.paths[tile]);
-            int lane = opaque(lane_id());
-            unrolled_for (int j = 0; j < kTileFragments; j++) {
-                P[first + j] = Mma<T>::to_a(S[first + j]);
-                dS[first + j] = Mma<T>::to_a(dP[first + j]);
-                this->store_scores(dS_transposed(n, tile), j, dS[first + j], lane);
+    // A branch costs as much as some thirty instructions, so a plain step has just one.
+    DEVICE void softmax(StepKind kind) {
+        auto of_tile = [](AccFragment *step, int tile) -> Scores & {
+            return reinterpret_cast<Scores &>(step[tile * kTileFragments]);
+        };
+        if (warp_any(kind == kPlainStep)) {
+            unrolled_for (int tile = 0; tile < kStepTiles; tile++)
+                this->apply_plain_softmax(of_tile(S, tile), of_tile(dP, tile), n, tile);
+            round_scores(); // in the same block of code, it runs under the exponentials
+        } else {
+            unrolled_for (int tile = 0; tile < kStepTiles; tile++) {
+                uint32_t step = tile ? this->uniform(n) : n; // or the first tile's addresses would be kept, and spill
+                this->apply_softmax(of_tile(S, tile), of_tile(dP, tile), step, tile);
             }
+            round_scores();
         }
         unrolled_for (OperandFragment &fragment : P) fence_operand(fragment);
+    }
+
+    // Makes operands of P and dS, and stores dS for dQ.
+    DEVICE void round_scores() {
+        int lane = opaque(lane_id());
+        unrolled_for (int j = 0; j < kStepFragments; j++) {
+            P[j] = Mma<T>::to_a(S[j]);
+            dS[j] = Mma<T>::to_a(dP[j]);
+            this->store_scores(dS_transposed(n, j / kTileFragments), j % kTileFragments * 16, dS[j], lane);
+        }
     }
 
     // Of the step before, whose dS both warpgroups have stored by now. Step 0 drops the result.
@@ -143,16 +140,8 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
         this->issue_dq(dQ, dS_transposed(previous, own % kStepTiles), own / kStepTiles * kDqChannels);
     }
 
-    DEVICE void issue_dv_dk(int stage) {
-        constexpr bool kTransposed = true; // the sum runs over the rows of Q and dO
-        using Gemm = Wgmma<T, kWidth / 16>;
-        wgmma_fence();
-        unrolled_for (int j = 0; j < kStepFragments; j++)
-            Gemm::template issue<kTransposed>(dV, P[j], smem.dO[stage].descriptor(16 * j, 0), true);
-        unrolled_for (int j = 0; j < kStepFragments; j++)
-            Gemm::template issue<kTransposed>(dK, dS[j], smem.Q[stage].descriptor(16 * j, 0), true);
-        wgmma_commit();
-    }
+    // The query tile of issue_previous_dq.
+    DEVICE int previous_tile() const { return n > 0 ? smem.tiles_of(n - 1)[index % kStepTiles].number : kNoTile; }
 
     DEVICE void add_dq(int tile) const {
         if (warp_any(tile != kNoTile)) params.dq.template add<kWidth>(tile, index / kStepTiles, dQ);

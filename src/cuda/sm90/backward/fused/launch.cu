@@ -75,11 +75,13 @@ ak_status FusedBackward::launch_gradients(const ak_call &call, BackwardParams &c
     int parts = group_parts(*call.device, p);
     Params params = {common, p.group / parts, ak_divisor_of(parts)};
     params.has_band_mask = has_band_mask(p);
+    params.has_band_mask_and_bias = has_band_mask_and_bias(p);
     params.needs_general_softmax =
         p.softcap != 0 || p.alibi_slopes.data || (p.dropout.threshold && !has_regular_dropout(p));
     params.scheduled = schedule_keys(p);
     params.scheduled.q_heads *= parts;
-    params.scheduler = TileScheduler::of(params.scheduled, cta_keys, call.device->l2_bytes);
+    // The sums of dQ must stay in L2 too, so sections are smaller than the forward pass's.
+    params.scheduler = TileScheduler::of(params.scheduled, cta_keys, call.device->l2_bytes / 8);
     AK_TRY(check_cta_count(params.scheduler.work_tiles, call.error));
 
     Workspace workspace = {call.workspace};

@@ -1,77 +1,88 @@
-// Finds the fused backward kernel's steps, and loads their operands by TMA. One warp does this between its GEMMs, since
-// a producer warpgroup would take registers that the others cannot spare.
+// Loads the fused backward kernel's operands by TMA. The second warpgroup does this between its GEMMs, since a producer
+// warpgroup would take registers that the others cannot spare. That delays its softmax, so each of its warps starts
+// only a quarter of the copies.
 #pragma once
 
 #include "cuda/sm90/backward/fused/config.cuh"
 
 namespace ak::sm90::fused {
 
+// One thread calls it.
+template <typename Config> DEVICE void load_keys(const Params &params, const WorkTile &work) {
+    auto &smem = Config::smem();
+    int outer = params.problem.forward.keys.cu_seqlens.data ? 0 : work.sequence.index;
+    int4 at = {work.sequence.kv.start + work.token, work.kv_head, outer, 0};
+    auto copy = [&](auto &to, const CUtensorMap &descriptor) {
+        unrolled_for (int block = 0; block < to.kColumnBlocks; block++)
+            tma_load(to.bytes[block][0], descriptor, block * kSwizzleColumns, at, &smem.kv_full);
+    };
+    smem.kv_full.arrive_expect_tx(sizeof smem.K + sizeof smem.V);
+    copy(smem.K, params.k);
+    copy(smem.V, params.v);
+}
+
+// Warps 0 and 1 each load half of a step's Q, and warps 2 and 3 of its dO. A half is one of two tiles, or some of the
+// only one's blocks of columns.
 template <typename Config> class Loader {
   public:
-    DEVICE explicit Loader(const Params &params)
-        : params(params), tiles(params, work().sequence, work().head, params.cta_heads, work().token) {}
+    const Params &params;
+    int warp; // within the warpgroup
 
-    // Loads K and V, and the first steps.
-    DEVICE void start() {
-        if (lane_id() == 0) load_keys();
-        rolled_for (int stage = 0; stage < Config::kStages; stage++) {
-            sync_warp();
-            load_step(stage);
-        }
-    }
-
-    // Loads the next step, or says that there is none. Nobody may still be reading the stage.
-    DEVICE void load_step(int stage) {
+    // Nobody may still be reading the stage of step n.
+    DEVICE void load_step(uint32_t n) const {
         auto &smem = Config::smem();
+        int stage = n % Config::kStages;
         QueryOrigin origin = smem.origin;
-        rolled_for (int n = 0; n < Config::kStepTiles; n++) {
-            bool exists = tiles.advance(params, work().sequence);
-            if (lane_id() != 0) continue;
-            if (exists) {
-                load_tile(stage, n, origin);
-            } else {
-                // As a short tile of no queries, a step's second gets rows of zeros.
-                smem.tiles[stage][n] = {n > 0 ? kShortTile : 0, kNoTile, 0, origin.length};
-                smem.full[stage].arrive();
-            }
-        }
+        QueryTile tile = smem.tiles_of(n)[warp % kStepTiles];
+        if (params.has_band_mask_and_bias && tile.number != kNoTile) prefetch_bias(tile, origin);
+        if (lane_id() == 0 && tile.number != kNoTile)
+            load_half(stage, tile, origin);
+        else if (lane_id() == 0)
+            smem.full[stage].arrive();
+        sync_warp();
     }
 
   private:
-    const Params &params;
-    ScoreTileIterator<Config> tiles;
+    static constexpr int kStepTiles = Config::kStepTiles;
+    static constexpr int kBlockBytes = kTileQueries * kSwizzleBytes;
 
-    static DEVICE const WorkTile &work() { return Config::smem().work; }
-
-    DEVICE void load_keys() const {
-        auto &smem = Config::smem();
-        smem.kv_full.arrive_expect_tx(sizeof smem.K + sizeof smem.V);
-        int outer = params.problem.forward.keys.cu_seqlens.data ? 0 : work().sequence.index;
-        int4 at = {work().sequence.kv.start + work().token, work().kv_head, outer, 0};
-        copy(smem.K, 0, params.k, at, smem.kv_full);
-        copy(smem.V, 0, params.v, at, smem.kv_full);
-    }
-
-    // As tile n of the stage.
-    DEVICE void load_tile(int stage, int n, QueryOrigin origin) const {
+    DEVICE void load_half(int stage, QueryTile tile, QueryOrigin origin) const {
         auto &smem = Config::smem();
         Mbarrier &full = smem.full[stage];
-        ScoreTile tile = tiles.tile;
-        int number = origin.first_tile + tile.query / kTileQueries * params.problem.forward.q_heads + tile.head;
-        int flags = tile.flags | (origin.length - tile.query < kTileQueries ? kShortTile : 0);
         int4 at = {origin.start + tile.query, tile.head, origin.outer, 0};
-        smem.tiles[stage][n] = QueryTile{flags, number, tile.head, tile.query};
-        full.arrive_expect_tx((sizeof smem.Q[0] + sizeof smem.dO[0] + sizeof smem.lse_delta[0]) / Config::kStepTiles);
-        copy(smem.Q[stage], n * kTileQueries, params.q, at, full);
-        copy(smem.dO[stage], n * kTileQueries, params.dout, at, full);
-        bulk_load(&smem.lse_delta[stage][n], params.lse_delta + number, sizeof smem.lse_delta[0][0], &full);
+        if (warp < 2) {
+            copy_half(smem.Q[stage], params.q, at, full, 0);
+            return;
+        }
+        auto &lse_delta = smem.lse_delta[stage][warp % kStepTiles];
+        int lse_bytes = warp % 2 < kStepTiles ? sizeof lse_delta : 0;
+        copy_half(smem.dO[stage], params.dout, at, full, lse_bytes);
+        if (lse_bytes) bulk_load(&lse_delta, params.lse_delta + tile.number, lse_bytes, &full);
     }
 
-    // `at` is the token, the head and the sequence.
+    // `at` is the token, the head and the sequence. The barrier is also told of `more_bytes`.
     template <typename Tile>
-    static DEVICE void copy(Tile &to, int row, const CUtensorMap &descriptor, int4 at, Mbarrier &full) {
-        unrolled_for (int block = 0; block < Tile::kColumnBlocks; block++)
-            tma_load(to.bytes[block][row], descriptor, Tile::channel_of(block * kSwizzleColumns), at, &full);
+    DEVICE void copy_half(Tile &to, const CUtensorMap &descriptor, int4 at, Mbarrier &full, int more_bytes) const {
+        constexpr int kBlocks = kStepTiles > 1 ? Tile::kColumnBlocks : (Tile::kColumnBlocks + 1) / 2;
+        int first = warp % 2 / kStepTiles * kBlocks;
+        int blocks = ak_min(kBlocks, Tile::kColumnBlocks - first);
+        full.arrive_expect_tx(blocks * kBlockBytes + more_bytes);
+        unrolled_for (int n = 0; n < kBlocks; n++) {
+            if (n > 0 && n >= blocks) break;
+            tma_load(to.bytes[first + n][warp % kStepTiles * kTileQueries], descriptor, (first + n) * kSwizzleColumns,
+                     at, &full);
+        }
+    }
+
+    // Into L2: a lane takes one query's 64 keys at a time.
+    DEVICE void prefetch_bias(QueryTile tile, QueryOrigin origin) const {
+        const ak_score_table &bias = params.problem.forward.bias;
+        const WorkTile &work = Config::smem().work;
+        const ak_sequence &sequence = work.sequence;
+        int query = ak_min(tile.query + warp / 2 * kWarpSize + opaque(lane_id()), origin.length - 1);
+        const char *row = ak_score_row(&bias, sequence.index, tile.head, query);
+        unrolled_for (int n = 0; n < Config::kKeyTiles; n++)
+            prefetch_l2(row + int64_t{2} * ak_min(work.token + n * kMaskTile, sequence.kv.length - 1));
     }
 };
 

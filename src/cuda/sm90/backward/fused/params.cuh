@@ -46,6 +46,7 @@ struct Params : BackwardParams {
     Sums dq;     // its tiles are numbered as those of lse_delta
     Sums dk, dv; // only where a group has several parts; see key_sums_tile
     bool has_band_mask;
+    bool has_band_mask_and_bias;
     bool needs_general_softmax; // for softcap, ALiBi or an irregular dropout
     CUtensorMap q, k, v, dout;
 

@@ -1,32 +1,31 @@
-// What the fused backward kernel's two main loops share: waiting for a step, its S and dP, and their softmax.
+// What the fused backward kernel's main loops share: waiting for a step, its S and dP, and their softmax.
 #pragma once
 
 #include "cuda/sm90/backward/fused/dropout.cuh"
 #include "cuda/sm90/backward/fused/loader.cuh"
+#include "cuda/sm90/backward/fused/step_finder.cuh"
 
 namespace ak::sm90::fused {
 
-// How a tile's softmax goes. Those before kGeneral may have dropout, but no other option.
-enum Path { kNoStep, kPlain, kBandMask, kGeneral };
+// A plain step has only full tiles, and no option that changes their softmax.
+enum StepKind { kNoStep, kPlainStep, kOtherStep };
 
 template <typename Config> class Warpgroup {
   public:
     DEVICE Warpgroup(const Params &params, int warp)
-        : params(params), p(params.problem.forward), index(warp / kBackwardWarps), is_loader(warp == kLoaderWarp),
-          loader(params) {}
+        : params(params), p(params.problem.forward), index(warp / kBackwardWarps), warp(warp), finder(params) {}
 
   protected:
     using T = typename Config::T;
     using Scores = typename Config::Scores;
     static constexpr int kScoreFragments = sizeof(Scores) / sizeof(AccFragment);
-    static constexpr int kLoaderWarp = kBackwardWarps; // the second warpgroup is the last to read a stage
 
     const Params &params;
     const ak_attention &p;
     typename Config::Smem &smem = Config::smem();
     int index;
-    bool is_loader;
-    Loader<Config> loader;
+    int warp; // of the CTA
+    StepFinder<Config> finder;
     float scale = score_scale(p, sequence(), smem.work.kv_head);
     float v_scale = value_scale(p, sequence(), smem.work.kv_head);
 
@@ -41,84 +40,125 @@ template <typename Config> class Warpgroup {
     // For wgmma's descriptors, which would otherwise be kept in registers through the main loop.
     static DEVICE int uniform(int x) { return shfl(opaque(x), 0); }
 
+    // Loads step n into a stage that is free, and finds the next. Each warpgroup does one of the two, so that both are
+    // delayed alike: the second is the last to read a stage. A barrier must come between two calls.
+    DEVICE void look_ahead(uint32_t n) {
+        if (index == 1)
+            Loader<Config>{params, warp % kBackwardWarps}.load_step(n);
+        else if (warp == 0)
+            finder.find(n + 1);
+    }
+
     // Fills the stages, and waits for K and V.
     DEVICE void start_loading() {
-        if (is_loader) loader.start();
-        sync_warp();
+        rolled_for (int n = -1; n < Config::kStages; n++) {
+            __syncthreads();
+            if (n >= 0 || index == 0) look_ahead(n);
+        }
         smem.kv_full.wait(0);
         int end = (key_tile() + 1) * kWgmmaRows;
         int begin = shfl(ak_max(sequence().kv.length - smem.work.token, end - kWgmmaRows), 0);
-        if (slice() == 0) {
+        bool ends_tensor = sequence().kv.start + sequence().kv.length == p.keys.tokens; // TMA has then given zeros
+        if (slice() == 0 && warp_any(!ends_tensor)) {
             zero_rows(smem.K, begin, end);
             zero_rows(smem.V, begin, end);
         }
         fence_proxy_async();
     }
 
-    // For tile n of a stage that is full.
-    DEVICE Path path_of(int stage, int n) const {
-        int flags = smem.tiles[stage][n].flags;
-        bool is_full = own_flags(flags) == AK_TILE_VISIBLE;
-        Path path = is_full ? kPlain : kBandMask;
-        if (params.needs_general_softmax | smem.lse_delta[stage][n].has_huge_lse() | !(is_full || params.has_band_mask))
-            path = kGeneral;
-        if (is_empty(flags)) path = kBandMask;
-        return flags ? path : kNoStep;
+    // Waits for the operands of step n. If a tile is short, the first warpgroup zeroes its rows past the sequence's
+    // end, and all threads then call after_zeroing().
+    template <typename Sync> DEVICE StepKind wait_for_operands(uint32_t n, Sync after_zeroing) {
+        int stage = n % Config::kStages;
+        smem.full[stage].wait(n / Config::kStages % 2);
+        int first_flags = smem.tiles_of(n)[0].flags;
+        int all_flags = 0;
+        bool is_plain = !params.needs_general_softmax && !p.dropout.threshold;
+        unrolled_for (int i = 0; i < Config::kStepTiles; i++) {
+            int flags = smem.tiles_of(n)[i].flags;
+            all_flags |= flags;
+            is_plain &= (own_flags(flags) == AK_TILE_VISIBLE) & !smem.lse_delta[stage][i].has_huge_lse();
+        }
+        if (warp_any(all_flags & kShortTile)) {
+            if (index == 0) zero_missing_queries(n);
+            after_zeroing();
+        }
+        if (!first_flags) return kNoStep;
+        return is_plain ? kPlainStep : kOtherStep;
     }
 
-    // One warpgroup zeroes a short tile's rows past the sequence's end.
-    DEVICE void zero_missing_queries(int stage, int n) {
-        int queries = shfl(smem.origin.length - smem.tiles[stage][n].query, 0);
-        zero_rows(smem.Q[stage], n * kTileQueries + queries, (n + 1) * kTileQueries);
-        zero_rows(smem.dO[stage], n * kTileQueries + queries, (n + 1) * kTileQueries);
-        fence_proxy_async();
-    }
-
-    // S^T = K Q^T, or dP^T = V dO^T
+    // S^T = K Q^T, or dP^T = V dO^T, for the step's queries from `first_query` on.
     template <int kFragments, typename Keys, typename Queries>
-    DEVICE void issue_scores(AccFragment (&scores)[kFragments], const Keys &keys, const Queries &queries) const {
+    DEVICE void issue_scores(AccFragment (&scores)[kFragments], const Keys &keys, const Queries &queries,
+                             int first_query = 0) const {
         constexpr bool kTransposed = false;
         int key_row = uniform(key_tile()) * kWgmmaRows;
-        int query_row = Config::kSlices > 1 ? uniform(index) * 16 * kFragments : 0;
         wgmma_fence();
-        unrolled_for (int d = 0; d < Keys::kChannels; d += 16) {
-            int column = Keys::column_of(d);
-            Wgmma<T, kFragments>::template issue<kTransposed>(scores, keys.descriptor(key_row, column),
-                                                              queries.descriptor(query_row, column), d > 0);
+        unrolled_for (int d = 0; d < Keys::kColumnBlocks * kSwizzleColumns; d += 16) {
+            Wgmma<T, kFragments>::template issue<kTransposed>(scores, keys.descriptor(key_row, d),
+                                                              queries.descriptor(first_query, d), d > 0);
         }
         wgmma_commit();
     }
 
-    // In place, for tile n of the stage: S becomes P, and dP becomes dS.
-    DEVICE void apply_softmax(Scores &S, Scores &dP, int stage, int n, Path path) const {
-        SoftmaxBackward<Config> softmax = {p, sequence(), {}, smem.masks[index][n], smem.lse_delta[stage][n]};
-        const QueryTile &tile = smem.tiles[stage][n];
-        auto apply_plain = [&] {
-            softmax.apply_plain(S, dP, scale, v_scale);
-            if (!warp_any(path == kBandMask)) return;
-            // An empty tile is masked as if it lay past the last key.
-            softmax.tile = {tile.head, tile.query, is_empty(tile.flags) ? sequence().kv.length : first_key()};
-            softmax.mask_band(S, dP);
-        };
-        if (warp_any(path == kGeneral)) {
-            softmax.tile = {tile.head, tile.query, first_key(), own_flags(shfl(tile.flags, 0))};
-            softmax.template apply<ScoreGradient::kBeforeSoftcap>(S, dP, scale, v_scale);
-        } else if (p.dropout.threshold) {
-            ScoreTile of_warp = {tile.head, tile.query + Config::first_column(), first_key() + 16 * Config::warp()};
-            KeepBits<kScoreFragments> keep(p, sequence().index, of_warp);
-            keep.apply(dP);
-            apply_plain();
-            keep.apply(S);
-        } else {
-            apply_plain();
-        }
+    // Both work in place, on the queries from `first_query` on of tile i of step n: S becomes P, and dP becomes dS.
+    // The first is for a plain step.
+
+    DEVICE void apply_plain_softmax(Scores &S, Scores &dP, uint32_t n, int i, int first_query = 0) const {
+        softmax_of(n, i, first_query).apply_plain(S, dP, scale, v_scale);
     }
 
-    // The warp's fragment j of P^T or dS^T.
+    DEVICE void apply_softmax(Scores &S, Scores &dP, uint32_t n, int i, int first_query = 0) const {
+        SoftmaxBackward<Config> softmax = softmax_of(n, i, first_query);
+        const QueryTile &tile = smem.tiles_of(n)[i];
+        int flags = shfl(tile.flags, 0);
+        // Only the other warpgroup's keys may be visible, or the tile may only fill its step. It is then masked as if
+        // it lay past the last key.
+        bool is_empty = !(own_flags(flags) & AK_TILE_VISIBLE);
+        bool is_partial = own_flags(flags) == AK_TILE_PARTIAL;
+        bool is_inside =
+            tile.query <= smem.origin.length - kTileQueries && first_key() <= sequence().kv.length - kMaskTile;
+        bool adds_bias = is_partial && params.has_band_mask_and_bias && is_inside;
+        bool is_general = params.needs_general_softmax || softmax.rows.has_huge_lse() ||
+                          (is_partial && !params.has_band_mask && !adds_bias);
+        softmax.tile = {tile.head, tile.query, is_empty ? sequence().kv.length : first_key(), own_flags(flags)};
+        if (warp_any(is_general && !is_empty)) {
+            softmax.template apply<ScoreGradient::kBeforeSoftcap>(S, dP, scale, v_scale);
+            return;
+        }
+
+        if (warp_any(adds_bias)) softmax.add_dense_bias(S, scale);
+        float scale_left = adds_bias ? 1 : scale;
+        if (p.dropout.threshold) {
+            ScoreTile of_warp = {tile.head, tile.query + first_query, first_key() + 16 * Config::warp()};
+            KeepBits<kScoreFragments> keep(p, sequence().index, of_warp);
+            keep.apply(dP);
+            softmax.apply_plain(S, dP, scale_left, v_scale);
+            keep.apply(S);
+        } else {
+            softmax.apply_plain(S, dP, scale_left, v_scale);
+        }
+        if (warp_any(is_empty || is_partial)) softmax.mask_band(S, dP);
+    }
+
+    // The warp's fragment of P^T or dS^T whose columns begin at `query`.
     template <typename Tile>
-    DEVICE void store_scores(Tile &to, int j, const OperandFragment &fragment, int lane) const {
+    DEVICE void store_scores(Tile &to, int query, const OperandFragment &fragment, int lane) const {
         int row = 16 * (Config::kKeyTiles > 1 ? warp_id() : Config::warp()) + lane % 16;
-        stmatrix_x4(to.at(row, Config::first_column() + 16 * j + lane / 16 * 8), fragment.pairs);
+        stmatrix_x4(to.at(row, query + lane / 16 * 8), fragment.pairs);
+    }
+
+    // dV += P^T dO, or dK += dS^T Q, for the step's queries from `first_query` on.
+    template <int kFragments, int kDepth, typename Rows>
+    DEVICE void issue_gradient(AccFragment (&gradient)[kFragments], const OperandFragment (&weights)[kDepth],
+                               const Rows &rows, int first_query = 0) const {
+        constexpr bool kTransposed = true; // the sum runs over the rows of Q and dO
+        wgmma_fence();
+        unrolled_for (int j = 0; j < kDepth; j++) {
+            Wgmma<T, kFragments>::template issue<kTransposed>(gradient, weights[j],
+                                                              rows.descriptor(first_query + 16 * j, 0), true);
+        }
+        wgmma_commit();
     }
 
     // dQ = dS K for one query tile, and the channels of K from a column on.
@@ -149,8 +189,19 @@ template <typename Config> class Warpgroup {
   private:
     DEVICE int own_flags(int tile_flags) const { return tile_flags >> 2 * key_tile() & AK_TILE_PARTIAL; }
 
-    // Only the other warpgroup's keys are visible, or the tile only fills its step.
-    DEVICE bool is_empty(int tile_flags) const { return !(own_flags(tile_flags) & AK_TILE_VISIBLE); }
+    DEVICE SoftmaxBackward<Config> softmax_of(uint32_t n, int i, int first_query) const {
+        return {p, sequence(), {}, smem.masks[index][i], smem.lse_delta[n % Config::kStages][i], first_query};
+    }
+
+    DEVICE void zero_missing_queries(uint32_t n) {
+        int stage = n % Config::kStages;
+        rolled_for (int i = 0; i < Config::kStepTiles; i++) {
+            int queries = shfl(ak_min(smem.origin.length - smem.tiles_of(n)[i].query, kTileQueries), 0);
+            zero_rows(smem.Q[stage], i * kTileQueries + queries, (i + 1) * kTileQueries);
+            zero_rows(smem.dO[stage], i * kTileQueries + queries, (i + 1) * kTileQueries);
+        }
+        fence_proxy_async();
+    }
 };
 
 } // namespace ak::sm90::fused
