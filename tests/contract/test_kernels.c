@@ -107,7 +107,10 @@ static bool try_attention(void) {
     bool takes_lists = try_options_and_queries(listed);
     scenario few_keys = small_attention;
     few_keys.kv_length = 60;
-    return try_options_and_queries(small_attention) || try_options_and_queries(few_keys) || takes_lists;
+    scenario capped = small_attention;
+    capped.softcap = 2;
+    return try_options_and_queries(small_attention) || try_options_and_queries(few_keys) || takes_lists ||
+           try_options_and_queries(capped);
 }
 
 static bool try_backward(void) {

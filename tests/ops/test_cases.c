@@ -3,7 +3,7 @@
 #include "harness/fixture.h"
 
 #define CASE(title, b, sq, sk, hq, hkv, d, dv, ...)                                                                    \
-    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .value_size = (dv), .features = __VA_ARGS__ }
+    {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .value_size = (dv), .features = __VA_ARGS__}
 
 static const int mixed[] = {1, 140, 0, 3, 1, 17};
 static const int uneven_keys[] = {5200, 1300, 0, 40, 700, 2100};

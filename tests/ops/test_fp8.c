@@ -3,7 +3,7 @@
 #include "harness/ramp.h"
 
 #define CASE(title, b, sq, sk, hq, hkv, d, ...)                                                                        \
-    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .type = AK_FP8_E4M3, .features = __VA_ARGS__ }
+    {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .type = AK_FP8_E4M3, .features = __VA_ARGS__}
 
 static void fp8_queries_match_float64(void **state) {
     const scenario cases[] = {
@@ -40,7 +40,9 @@ static void one_key_is_found_among_128000(void **state) {
     enum { KEYS = 128000 };
     if (is_emulated()) skip();
     // The second shape has so many rows that a GPU does not split the keys.
-    const struct { int queries, heads; } shapes[] = {{1, 1}, {on_gpu() ? 1056 : 70, on_gpu() ? 16 : 1}};
+    const struct {
+        int queries, heads;
+    } shapes[] = {{1, 1}, {on_gpu() ? 1056 : 70, on_gpu() ? 16 : 1}};
     const int places[] = {0, 70001, KEYS - 1};
     for (size_t shape = 0; shape < COUNT(shapes); shape++) {
         ak_attention_args a = ramp_of((scenario){.q_length = shapes[shape].queries,

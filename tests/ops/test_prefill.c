@@ -77,8 +77,7 @@ static void a_bias_hides_a_late_key_of_nan(void **state) {
     }
 }
 
-#define CASE(title, b, sq, sk, hq, hkv, d, ...)                                                                        \
-    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .features = __VA_ARGS__ }
+#define CASE(title, b, sq, sk, hq, hkv, d, ...) {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .features = __VA_ARGS__}
 
 // In a 16-bit type that follows from the seed. On Hopper the kernel's name must have `kernel` in it.
 static void check_on_kernel(scenario s, int seed, const char *kernel) {
@@ -90,6 +89,39 @@ static void check_on_kernel(scenario s, int seed, const char *kernel) {
         arena_free(&memory);
     }
     check_scenario(s, (uint64_t)seed);
+}
+
+static void common_calls_have_their_own_hopper_kernels(void **state) {
+    if (!is_hopper()) skip();
+    const struct {
+        const char *kernel;
+        scenario call;
+    } cases[] = {
+        {"d128-softcap", CASE("softcap", 2, 150, 500, 4, 2, 128, CAUSAL, .softcap = 2)},
+        {"d128-softcap", CASE("softcap and lost bets", 2, 150, 500, 2, 2, 128, PACKED, .softcap = 50, .scale = 1)},
+        {"d128-alibi", CASE("ALiBi", 2, 150, 500, 4, 2, 128, CAUSAL | ALIBI)},
+        {"d128-alibi", CASE("ALiBi on both sides", 2, 400, 400, 2, 2, 104, ALIBI | PACKED | LEFT, .window_left = 200)},
+        {"d64-80-keys", CASE("77 keys", 1, 400, 77, 2, 2, 64, 0)},
+        {"d64-80-keys", CASE("up to 80 keys", 2, 300, 80, 2, 1, 40, KV_LENGTHS)},
+    };
+    for (size_t n = 0; n < 2 * COUNT(cases); n++) check_on_kernel(cases[n / 2].call, (int)n, cases[n / 2].kernel);
+}
+
+// A tile whose keys the tables all hide has one step, which positions alone would leave visible.
+static void segments_alone_hide_whole_tiles(void **state) {
+    EACH_FLOAT (type) {
+        scenario s = CASE("segments", 1, 300, 300, 2, 1, 128, SEGMENTS | LSE, .type = type);
+        ak_attention_args a = make_call(&memory, s, 1);
+        int32_t *of_queries = a.q_segment_ids.data;
+        int32_t *of_keys = a.kv_segment_ids.data;
+        for (int n = 0; n < s.q_length; n++) {
+            of_queries[n] = n < 140 ? 7 : n / 100;
+            of_keys[n] = n / 100;
+        }
+        attend(&a);
+        assert_true(worst_error(&memory, &a) <= 1);
+        arena_free(&memory);
+    }
 }
 
 // Seeds choose a bias's type, and the axes along which it broadcasts.
@@ -163,6 +195,8 @@ int main(void) {
         TEST(one_entry_makes_a_tile_partial),
         TEST(the_most_negative_bias_is_a_number),
         TEST(a_bias_hides_a_late_key_of_nan),
+        TEST(common_calls_have_their_own_hopper_kernels),
+        TEST(segments_alone_hide_whole_tiles),
         TEST(score_modifications_have_their_own_hopper_kernel),
         TEST(many_short_sequences),
         TEST(every_cache_type_multiplies_in_bf16),

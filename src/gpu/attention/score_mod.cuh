@@ -9,6 +9,7 @@
 #include "core/attention/dropout.h"
 #include "gpu/attention/huge_score.cuh"
 #include "gpu/attention/kv_iterator.cuh"
+#include "gpu/attention/segments.cuh"
 #include "gpu/common/fragments.cuh"
 
 namespace ak {
@@ -201,33 +202,14 @@ template <int kFragments> class ScoreMod {
         });
     }
 
-    // Reads the segment ids of token(0), token(1) and so on, with `hidden` for a token that is negative or not valid.
-    // The tests lie outside the loops so that a table's loads go out together.
-    template <int kCount, typename Token>
-    DEVICE void read_segments(int (&segments)[kCount], const ak_token_tables &tables, int hidden, Token token) const {
-        int b = work.sequence.index;
-        unrolled_for (int &segment : segments) segment = 0;
-        if (tables.segments.data) {
-            unrolled_for (int n = 0; n < kCount; n++)
-                segments[n] = *reinterpret_cast<const int32_t *>(ak_entry(&tables.segments, b, token(n)));
-        }
-        if (tables.valid.data) {
-            unrolled_for (int n = 0; n < kCount; n++) segments[n] |= *ak_entry(&tables.valid, b, token(n)) ? 0 : -1;
-        }
-        unrolled_for (int &segment : segments) segment = segment < 0 ? hidden : segment;
-    }
-
     // Each lane reads a few keys' segments, and gets the rest by shuffle.
     DEVICE void mask_other_segments(Scores &scores) const {
-        constexpr int kHiddenKey = -1, kHiddenQuery = -2; // unequal, so that they never match
         const ak_sequence &sequence = work.sequence;
         if (!sequence.kv.length) return;
         int of_keys[(16 * kFragments + kWarpSize - 1) / kWarpSize];
-        read_segments(of_keys, p.kv_tables, kHiddenKey, [&](int n) {
-            return sequence.kv.start + key + ak_min(n * kWarpSize + lane_id(), sequence.kv.length - 1 - key);
-        });
+        read_key_segments(of_keys, p, sequence, key);
         int of_rows[kRows];
-        read_segments(of_rows, p.q_tables, kHiddenQuery, [&](int r) { return sequence.q.start + row(r).token; });
+        read_query_segments(of_rows, p, sequence, [&](int r) { return row(r).token; });
 
         int of_column;
         for_each_element(scores, [&](float &s, int r, int step) {

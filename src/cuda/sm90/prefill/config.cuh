@@ -3,10 +3,13 @@
 
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/prefill/scheduler.cuh"
+#include "cuda/sm90/prefill/step_segments.cuh"
 
 #include <type_traits>
 
 namespace ak::sm90 {
+
+enum Modification : int32_t { kNoModification, kSoftcap, kAlibi, kBiasOrSeveral };
 
 // Each configuration overrides some of these. They were chosen by timing on an H100.
 struct DefaultTile {
@@ -22,6 +25,8 @@ struct DefaultTile {
     static constexpr bool kAllOptions = false;
     // This adds less, at less cost: scales from tensors, softcap, ALiBi, a 16-bit bias, and dropout.
     static constexpr bool kScoreMods = false;
+    // This adds the least: softcap or ALiBi, for calls that have it and nothing else.
+    static constexpr Modification kOnly = kNoModification;
     // Q, K and V are fp8, and may have scales from tensors.
     static constexpr bool kFp8 = false;
     // Whether it takes pages, and a plan of splits. Even unused, that code costs up to 10% where work tiles are short,
@@ -29,6 +34,8 @@ struct DefaultTile {
     static constexpr bool kServes = false;
     // Whether a plain kernel has GatherLoader, as those that serve with the options do. It costs another 5%.
     static constexpr bool kGathers = false;
+    // Whether it is only for sequences that fit one KV tile.
+    static constexpr bool kTakesOneStep = false;
 };
 
 template <typename Tile> struct Serving : Tile {
@@ -44,10 +51,17 @@ struct Head64 : DefaultTile {
     static constexpr int kEarlyFragments = 0;
 };
 
+// One step takes the 77 tokens of CLIP's text, to which diffusion models attend.
+struct Head64Text : Head64 {
+    static constexpr int kTileN = 80;
+    static constexpr bool kTakesOneStep = true;
+};
+
 // One step takes all the keys of a vision transformer's 196 patches and its few other tokens.
 struct Head64Short : DefaultTile {
     static constexpr int kHeadSize = 64, kValueSize = 64;
     static constexpr int kTileN = 208;
+    static constexpr bool kTakesOneStep = true;
     static constexpr int kKvStages = 3;
 };
 
@@ -70,6 +84,10 @@ struct Head96 : DefaultTile {
 struct Head128 : DefaultTile {
     static constexpr int kHeadSize = 128, kValueSize = 128;
     static constexpr int kEarlyFragments = 4;
+};
+
+template <Modification kModification> struct Head128With : Head128 {
+    static constexpr Modification kOnly = kModification;
 };
 
 struct Head128Gather : Serving<Head128> {
@@ -151,6 +169,7 @@ template <int kThreads, int kValueSize> struct Fp8Totals {
 };
 
 struct NoBiasStages {};
+struct NoSegments {};
 struct NoTotals {};
 
 constexpr int kWarpsPerWarpgroup = 4;
@@ -163,6 +182,8 @@ template <typename Type, typename Tile> struct PrefillConfig : Tile {
     static constexpr int kHeadBlocks = (kHeadColumns + kSwizzleColumns - 1) / kSwizzleColumns;
     static constexpr int kValueBlocks = (Tile::kValueSize + kSwizzleColumns - 1) / kSwizzleColumns;
     static constexpr bool kReadsTileFlags = Tile::kAllOptions || Tile::kScoreMods;
+    static constexpr bool kHasModifier = Tile::kScoreMods || Tile::kOnly != kNoModification;
+    static constexpr bool kHasStepSegments = Tile::kAllOptions && Tile::kValueSize <= 128; // wider ones would spill
     static constexpr int kTileM = Tile::kConsumers * kWgmmaRows;
     static constexpr int kWarpgroups = Tile::kConsumers + 1; // the first is the producer
     static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
@@ -188,6 +209,7 @@ template <typename Type, typename Tile> struct PrefillConfig : Tile {
             v[Tile::kKvStages];
         Step steps[kStepStages];
         HiddenKeys<Tile::kTileN> hidden[kStepStages]; // of the steps with kPageMask
+        std::conditional_t<kHasStepSegments, StepSegments<kTileM, Tile::kTileN>, NoSegments> segments[kStepStages];
         CurrentSplit current;
 
         Pipeline<kStepStages> step_pipeline;
@@ -196,6 +218,7 @@ template <typename Type, typename Tile> struct PrefillConfig : Tile {
 
         DEVICE Step &step(uint32_t n) { return steps[step_pipeline.stage(n)]; }
         DEVICE auto &hidden_keys(uint32_t n) { return hidden[step_pipeline.stage(n)]; }
+        DEVICE auto &segments_of(uint32_t n) { return segments[step_pipeline.stage(n)]; }
 
         // Returns the step's StepFlags.
         DEVICE uint32_t wait_for_step(uint32_t n) {

@@ -15,8 +15,8 @@
 #pragma once
 
 #include "cuda/sm90/prefill/dropout.cuh"
+#include "cuda/sm90/prefill/plain_epilogue.cuh"
 #include "cuda/sm90/prefill/score_modifier.cuh"
-#include "gpu/attention/prefill/epilogue.cuh"
 
 namespace ak::sm90 {
 
@@ -39,7 +39,7 @@ template <typename Config> class Consumer {
         for (; !(flags & kNoMoreSteps); n++) {
             if (flags & kFirstStep) {
                 q_item++;
-                if constexpr (Config::kScoreMods) modifier.start_work_tile(smem.step(n).work);
+                if constexpr (Config::kHasModifier) modifier.start_work_tile(smem.step(n).work);
                 smem.q_pipeline.consumer_wait(q_item);
             }
             smem.k_pipeline.consumer_wait(n);
@@ -57,10 +57,13 @@ template <typename Config> class Consumer {
             smem.q_pipeline.consumer_release_if(flags & kLastStep, q_item);
 
             // P(n) = exp(S(n) - row_max). Either path waits for P V and releases V(n-1).
-            if constexpr (Config::kScoreMods) {
+            if constexpr (Config::kHasModifier) {
                 softmax_with_score_mods(n, flags);
             } else {
                 bool only_scaled = !(Config::kAllOptions && params.modifies_all_scores);
+                if constexpr (Config::kHasStepSegments) {
+                    if (flags & kSegmentMask) for_each_element(scores, smem.segments_of(n).mask(first_row()));
+                }
                 bool speculates = !(flags & (kFirstStep | kAllMaskReasons)) && only_scaled;
                 if (!speculates || !try_softmax_without_max(n)) softmax_with_max(n, flags, speculates);
             }
@@ -160,7 +163,7 @@ template <typename Config> class Consumer {
     DEVICE void softmax_with_score_mods(uint32_t n, uint32_t flags) {
         const ak_attention &p = params.problem;
         bool is_full = !(flags & (kFirstStep | kMaskReasons));
-        bool bets = is_full && !(p.alibi_slopes.data && p.bias.data); // see speculates_on_alibi
+        bool bets = is_full && !(Config::kScoreMods && p.alibi_slopes.data && p.bias.data); // see speculates_on_alibi
         bool won = false;
         if (is_full && modifier.has_softcap_alone()) {
             scale = p.softcap;
@@ -173,8 +176,11 @@ template <typename Config> class Consumer {
             won = bets && try_softmax_without_max(n);
         }
         if (!won) softmax_with_max(n, flags, bets);
-        modifier.release_bias(flags);
-        if (p.dropout.threshold) apply_dropout(probabilities, params, smem.step(n).work, first_row(), smem.step(n).key);
+        if constexpr (Config::kScoreMods) {
+            const Step &step = smem.step(n);
+            modifier.release_bias(flags);
+            if (p.dropout.threshold) apply_dropout(probabilities, params, step.work, first_row(), step.key);
+        }
     }
 
     // For an unmasked tile after a work tile's first. Any row_max cancels in O / row_sum as long as P stays below
@@ -183,7 +189,7 @@ template <typename Config> class Consumer {
     // `modify` changes each score in place, as for_each_element gives it.
     template <typename Modify = Unmodified> DEVICE bool try_softmax_without_max(uint32_t n, Modify modify = {}) {
         constexpr int kEarly = Config::kEarlyFragments;
-        constexpr bool kBiased = Config::kScoreMods;
+        constexpr bool kBiased = Config::kScoreMods || Config::kOnly == kAlibi;
         TileExp exp = softmax.tile_exp({scale, kBiased});
         auto exp_of = [&](int j) {
             AccFragment modified[1] = {scores[j]};
@@ -218,9 +224,12 @@ template <typename Config> class Consumer {
         // Masks from tensors need the registers of the previous P, which are free once P V has read them.
         auto wait_until_p_is_dead = [&] { wgmma_wait<0>(out); };
         ScoreMod<kKeyFragments> score_mod(params, step.work, first_row(), step.key, &smem.hidden_keys(n));
+        int mask = flags & kMaskReasons;
         ScoreScale score_scale =
-            score_mod.template apply<Config::kAllOptions>(scores, flags & kMaskReasons, wait_until_p_is_dead);
-        if (Config::kScoreMods) score_scale.factor = scale;
+            Config::kHasStepSegments && params.has_only_segments
+                ? score_mod.template apply<false>(scores, mask, wait_until_p_is_dead)
+                : score_mod.template apply<Config::kAllOptions>(scores, mask, wait_until_p_is_dead);
+        if (Config::kHasModifier) score_scale.factor = scale;
         Rescale rescale = softmax.update(scores, score_scale); // S becomes P, in place
 
         wait_for_pv(n);
@@ -239,6 +248,10 @@ template <typename Config> class Consumer {
         // Dropout's scale comes last, since on P it could overflow f16.
         if (Config::kScoreMods && params.problem.dropout.threshold)
             for_each_element(out, [&](float &x, int, int) { x *= params.problem.dropout.keep_scale; });
+        if constexpr (!Config::kScoreMods) { // which has no registers for it
+            bool is_plain = params.has_plain_output && (!Config::kServes || work.partial_row == kWhole);
+            if (warp_any(is_plain) && try_store_plain_output<T>(out, finished, params, work, first_row())) return;
+        }
         store_output(out, finished, params, work, first_row(), kFirstChannel, aligned,
                      Config::kServes ? work.partial_row : kWhole);
     }

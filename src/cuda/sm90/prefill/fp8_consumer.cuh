@@ -10,7 +10,7 @@
 
 #include "cuda/sm90/prefill/config.cuh"
 #include "cuda/sm90/prefill/params.cuh"
-#include "gpu/attention/prefill/epilogue.cuh"
+#include "cuda/sm90/prefill/plain_epilogue.cuh"
 
 namespace ak::sm90 {
 
@@ -174,7 +174,10 @@ template <typename Config> class Fp8Consumer {
             constexpr int kFirstChannel = 0;
             constexpr bool kAligned = true;
             constexpr int kWhole = kNoPartialRow;
-            store_output(out, softmax, params, smem.step(n).work, first_row(), kFirstChannel, kAligned, kWhole);
+            const WorkTile &work = smem.step(n).work;
+            using T = typename Config::T;
+            if (params.has_plain_output && try_store_plain_output<T>(out, softmax, params, work, first_row())) return;
+            store_output(out, softmax, params, work, first_row(), kFirstChannel, kAligned, kWhole);
             return;
         }
         smem.total_states[thread] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0], softmax.row_sum[1]};

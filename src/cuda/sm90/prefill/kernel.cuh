@@ -28,11 +28,18 @@ template <typename Config> DEVICE void run_scheduler(const PrefillParams &params
     auto emit = [&](uint32_t flags, int key, ak_range visible) {
         smem.step_pipeline.producer_acquire(n);
         if (Config::kServes && flags & kPageMask) smem.hidden_keys(n).find(params, smem.current.work, key);
+        if constexpr (Config::kHasStepSegments) {
+            if (params.has_only_segments && flags & kTensorMask && visible.begin < visible.end) {
+                smem.segments_of(n).read(params, smem.current.work, key);
+                flags ^= kTensorMask | kSegmentMask;
+                sync_warp();
+            }
+        }
         if (lane_id() == 0) smem.step(n) = {flags, key, visible, smem.current.work};
         smem.step_pipeline.producer_commit(n, 0); // no TMA bytes to wait for
         n++;
     };
-    for_each_step<Config::kTileN, Config::kReadsTileFlags, Config::kServes, Config::kScoreMods>(
+    for_each_step<Config::kTileN, Config::kReadsTileFlags, Config::kServes, Config::kHasModifier>(
         params, params.tile_counter, smem.current, emit);
 }
 

@@ -101,9 +101,10 @@ ak_status encode_bias(BiasDescriptor &descriptor, const ak_attention &p, const T
     return encode_tma_descriptor(descriptor.boxes, "bias", tensor, error);
 }
 
-// A longer KV tile than the usual one is for sequences that it takes in one step instead of two.
-bool suits_long_tile(const ak_device &device, const ak_attention &p, int tile_keys) {
-    bool fits = p.keys.max_length > kUsualTileKeys && p.keys.max_length <= tile_keys && !p.batch_invariant;
+// A longer KV tile than the usual one must save a step.
+bool suits_one_step(const ak_device &device, const ak_attention &p, int tile_keys) {
+    bool saves_work = tile_keys < kUsualTileKeys || p.keys.max_length > kUsualTileKeys;
+    bool fits = saves_work && p.keys.max_length <= tile_keys && !p.batch_invariant;
     return fits || ak_forced_kernel(prefill_kernels(), &device);
 }
 
@@ -111,6 +112,15 @@ Modification only_modification(const ak_attention &p) {
     if (p.bias.data || (p.softcap != 0 && p.alibi_slopes.data)) return kBiasOrSeveral;
     if (p.softcap != 0) return kSoftcap;
     return p.alibi_slopes.data ? kAlibi : kNoModification;
+}
+
+// With batch_invariant, pages must not choose between kernels that round differently.
+bool has_only(ak_attention p, Modification modification) {
+    bool has_usual_factor = p.scale > kMinFactor && (p.softcap == 0 || p.softcap > kMinFactor);
+    if (only_modification(p) != modification || !has_usual_factor || p.batch_invariant) return false;
+    p.softcap = 0;
+    p.alibi_slopes = {};
+    return !needs_all_options(p);
 }
 
 // Whether work tiles come from a counter. Zeroing it costs a launch, which pays if the tiles are uneven and there are
@@ -129,6 +139,7 @@ bool schedules_dynamically(const ak_device &device, const ak_attention &p, const
 
 const char *HopperPrefill::why_not_options(const ak_attention &p) const {
     if (p.dropout.threshold && !(score_mods && has_regular_dropout(p))) return "this kernel has no such dropout";
+    if (only) return has_only(p, only) ? nullptr : "it is for calls with just one modification of the scores";
     if (all_options || !(score_mods || multiplies_fp8 || needs_all_options(p))) return nullptr;
     // With batch_invariant, pages and alignment must not choose between kernels that round differently.
     bool has_modifier = (score_mods || multiplies_fp8) && !p.batch_invariant;
@@ -142,7 +153,7 @@ const char *HopperPrefill::why_not_options(const ak_attention &p) const {
 
 const char *HopperPrefill::why_not_prefill(const ak_device &device, const ak_attention &p) const {
     if (p.head_size > head_size || p.value_size > value_size) return "its heads are wider than this kernel's tile";
-    if (tile_keys > kUsualTileKeys && !suits_long_tile(device, p, tile_keys)) return "its keys do not fill one KV tile";
+    if (takes_one_step && !suits_one_step(device, p, tile_keys)) return "its keys do not fill one KV tile";
     bool is_forced = device.forced_kernel && device.forced_kernel->name == name;
     if (ctas_per_sm > 1 && !has_small_blocks(p) && !is_forced) return "it is for layouts of small blocks";
     if (multiplies_fp8 && !p.allows_fp8) return "its compute_type is not fp8";
@@ -201,9 +212,11 @@ ak_status HopperPrefill::launch_prefill(const ak_call &call, const AttentionPara
     params.v_is_k = v_is_in_k(p);
     params.box_rows = box_rows_of(p, tile_keys);
     params.modifies_all_scores = modifies_all_scores(p);
+    params.has_only_segments = has_only_segments(p);
     params.only_modification = only_modification(p);
     params.inverse_softcap = p.softcap != 0 ? 1 / p.softcap : 0;
     params.aligned_out = is_aligned(p.out, p.value_size);
+    params.has_plain_output = has_plain_output(p, type);
     params.gathers_k = has_gather_loader && gathers(p, p.k);
     params.gathers_v = has_gather_loader && gathers(p, p.v);
     AK_TRY(encode_tma_descriptor(params.q, "q", q_tensor(p, params.scheduler), call.error));

@@ -10,8 +10,10 @@ struct HopperPrefill : PrefillKernel {
     void (*function)(PrefillParams) = nullptr;
     bool all_options = false;
     bool score_mods = false;
+    Modification only = kNoModification;
     void (*transpose)(TransposeParams) = nullptr; // for an fp8 V
     bool serves = false;
+    bool takes_one_step = false;
     bool has_gather_loader = false;
     int head_size = 0;
     int value_size = 0;
@@ -42,9 +44,11 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
     kernel.function = prefill_kernel<Config>;
     kernel.all_options = Config::kAllOptions;
     kernel.score_mods = Config::kScoreMods;
+    kernel.only = Config::kOnly;
     kernel.multiplies_fp8 = Config::kFp8;
     if constexpr (Config::kFp8) kernel.transpose = transpose_values<Config::kValueSize>;
     kernel.serves = Config::kServes;
+    kernel.takes_one_step = Config::kTakesOneStep;
     kernel.has_gather_loader = Config::kHasGatherLoader;
     kernel.head_size = Config::kHeadSize;
     kernel.value_size = Config::kValueSize;
@@ -60,6 +64,7 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
 // The narrowest first, and then the simplest. The widest plain kernels lose nothing by serving.
 // clang-format off
 #define AK_HOPPER_PREFILLS(T) \
+    AK_HOPPER_PREFILL(T, Head64Text, "d64-80-keys"), \
     AK_HOPPER_PREFILL(T, Head64Short, "d64-208-keys"), \
     AK_HOPPER_PREFILL(T, Head64, "d64"), \
     AK_HOPPER_PREFILL(T, Serving<Head64>, "d64-serving"), \
@@ -70,6 +75,8 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
     AK_HOPPER_PREFILL(T, Head128, "d128"), \
     AK_HOPPER_PREFILL(T, Serving<Head128>, "d128-serving"), \
     AK_HOPPER_PREFILL(T, Head128Gather, "d128-gather"), \
+    AK_HOPPER_PREFILL(T, Head128With<kSoftcap>, "d128-softcap"), \
+    AK_HOPPER_PREFILL(T, Head128With<kAlibi>, "d128-alibi"), \
     AK_HOPPER_PREFILL(T, Head128ScoreMods, "d128-scoremod"), \
     AK_HOPPER_PREFILL(T, Head128SmallBlocks, "d128-small-blocks"), \
     AK_HOPPER_PREFILL(T, Head128Options, "d128-options"), \

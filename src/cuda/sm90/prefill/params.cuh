@@ -1,6 +1,7 @@
 // The Hopper prefill kernel's parameters, and the TMA descriptors among them.
 #pragma once
 
+#include "cuda/sm90/prefill/config.cuh"
 #include "cuda/sm90/prefill/fp8_values.cuh"
 #include "cuda/tma_descriptor.cuh"
 #include "gpu/attention/kv_iterator.cuh"
@@ -35,12 +36,11 @@ struct BiasDescriptor {
     }
 };
 
-enum Modification : int32_t { kNoModification, kSoftcap, kAlibi, kBiasOrSeveral };
-
 struct PrefillParams : AttentionParams {
     uint32_t *tile_counter; // zeroed, or NULL for a static schedule; see next_work_tile
     int32_t box_rows;       // of K and V: a whole KV tile, or the most that never cross a page
     bool modifies_all_scores;
+    bool has_only_segments;
     bool gathers_k, gathers_v; // by GatherLoader, and not by TMA
     bool v_is_k;
     CUtensorMap q;
@@ -50,6 +50,7 @@ struct PrefillParams : AttentionParams {
     Modification only_modification;
     float inverse_softcap;
     bool aligned_out;
+    bool has_plain_output;
 };
 
 // Whether a step of a -scoremod kernel has an item in the bias pipeline. The tile map leaves out a bias of zeros.

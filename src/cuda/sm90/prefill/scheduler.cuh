@@ -11,6 +11,7 @@ enum StepFlags : uint32_t {
     kFirstStep = 8, // of its work tile
     kLastStep = 16,
     kNoMoreSteps = 32, // not a step: the CTA is done
+    kSegmentMask = 64, // in place of kTensorMask, where the step has StepSegments
     kEmptyStep = kAnyMask,
 };
 static_assert(kFirstStep > static_cast<uint32_t>(kAllMaskReasons), "step flags lie above the mask reasons");
@@ -103,8 +104,8 @@ DEVICE void for_each_step(const AttentionParams &params, uint32_t *counter, Curr
         if (kServes) tiles.narrow(params, work, current.share);
         bool more = tiles.advance(params, work);
         // A work tile that sees no key still gets one step, wholly masked, so that its zeros are stored.
-        // Other splits of it may see keys, so this one's sequence is made to have none.
-        if (kServes && !more) current.drop_keys();
+        // Its sequence is made to have none, since other splits may see some, and positions alone may hide none.
+        if ((kServes || kAllOptions) && !more) current.drop_keys();
         ak_range visible = more ? tiles.visible : ak_range{};
         uint32_t flags = kFirstStep;
         bool swaps = kSpeculatesOnAlibi && more && speculates_on_alibi(params.problem);

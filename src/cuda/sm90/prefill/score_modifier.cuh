@@ -12,6 +12,8 @@
 
 namespace ak::sm90 {
 
+constexpr float kMinFactor = 1e-10f; // of the scores. ALiBi is divided by it
+
 template <typename Config> class ScoreModifier {
   public:
     static constexpr int kFragments = Config::kTileN / 16;
@@ -21,29 +23,31 @@ template <typename Config> class ScoreModifier {
         : params(params), p(params.problem), smem(smem) {}
 
     DEVICE void start_work_tile(const WorkTile &work) {
-        scale = ak_score_scale(&p, work.sequence.index, work.kv_head);
+        scale = Config::kScoreMods ? ak_score_scale(&p, work.sequence.index, work.kv_head) : p.scale;
         unrolled_for (int r = 0; r < kRows; r++) slope[r] = ak_head_value(&p.alibi_slopes, row(work, r).head, 0);
     }
 
     // For step n, whose flags are given. The true scores are the returned factor, a positive one, times those left.
     DEVICE float apply(Scores &scores, uint32_t n, uint32_t flags) {
         float factor = scale;
-        if (p.softcap != 0) {
+        if (has(kSoftcap, p.softcap != 0)) {
             for_each_element(scores, softcap());
             factor = p.softcap;
         }
-        if (has_bias_tile(params, flags)) {
-            if (p.bias.type == AK_F16)
-                add_bias<AK_F16>(scores, factor);
-            else
-                add_bias<AK_BF16>(scores, factor);
-            factor = 1;
+        if constexpr (Config::kScoreMods) {
+            if (has_bias_tile(params, flags)) {
+                if (p.bias.type == AK_F16)
+                    add_bias<AK_F16>(scores, factor);
+                else
+                    add_bias<AK_BF16>(scores, factor);
+                factor = 1;
+            }
         }
-        if (!(factor > kMinFactor)) {
+        if (Config::kScoreMods && !(factor > kMinFactor)) {
             for_each_element(scores, [&](float &s, int, int) { s *= factor; });
             factor = 1;
         }
-        if (p.alibi_slopes.data) for_each_element(scores, alibi(factor, smem.step(n)));
+        if (has(kAlibi, p.alibi_slopes.data)) for_each_element(scores, alibi(factor, smem.step(n)));
         return factor;
     }
 
@@ -55,8 +59,10 @@ template <typename Config> class ScoreModifier {
     // Where the call has only one modification, the softmax can apply it to each score on the way. That hides it under
     // the exponentials.
 
-    DEVICE bool has_softcap_alone() const { return params.only_modification == kSoftcap; }
-    DEVICE bool has_alibi_alone() const { return params.only_modification == kAlibi && scale > kMinFactor; }
+    DEVICE bool has_softcap_alone() const { return has(kSoftcap, params.only_modification == kSoftcap); }
+    DEVICE bool has_alibi_alone() const {
+        return has(kAlibi, params.only_modification == kAlibi && scale > kMinFactor);
+    }
     DEVICE float score_scale() const { return scale; }
 
     // These two give a visitor for for_each_element. Softcap leaves a factor of p.softcap, and ALiBi keeps `factor`.
@@ -80,7 +86,6 @@ template <typename Config> class ScoreModifier {
 
   private:
     static constexpr int kRows = AccFragment::kRows;
-    static constexpr float kMinFactor = 1e-10f; // ALiBi is divided by it
 
     const PrefillParams &params;
     const ak_attention &p;
@@ -88,6 +93,11 @@ template <typename Config> class ScoreModifier {
     float scale;
     float slope[kRows];
     uint32_t bias_item = 0; // the next of the bias pipeline
+
+    // A kernel for only one modification need not ask the call.
+    static DEVICE bool has(Modification modification, bool in_call) {
+        return Config::kScoreMods ? in_call : Config::kOnly == modification;
+    }
 
     // What follows from the thread's number is computed anew each time, since it would not fit the registers.
     static DEVICE uint32_t thread() { return opaque(static_cast<int>(threadIdx.x)) - kWarpgroupThreads; }
