@@ -97,6 +97,7 @@ DEVICE void cp_async_commit() {}
 DEVICE void cp_async_wait(int) {}
 DEVICE void cp_async_wait_all() {}
 DEVICE void prefetch(const void *) {}
+DEVICE void prefetch_l2(const void *) {}
 
 // ---- Math ----
 

@@ -3,8 +3,8 @@
 //   S = exp(dt A) S + dt x B^T      out = (S C + D x) silu(z)
 //
 // It is bound by reading and writing S. A thread holds 4 rows by 8 columns of it in registers through all the tokens,
-// and a few neighbouring lanes share each row. A CTA takes some rows of one group of heads. While their loads are in
-// flight, it prepares all else that the tokens need in smem, so that the loop over them waits for nothing.
+// and a few neighbouring lanes share each row. A CTA takes some rows of one group of heads. While they come to
+// L2, it prepares all else that the tokens need in smem, so that the loop over them waits for nothing.
 #include AK_VENDOR_HEADER
 #include AK_VENDOR_KERNELS
 
@@ -44,7 +44,7 @@ struct F32Rows {
     static constexpr int32_t kStateType = AK_F32;
     static constexpr bool kAligned = true;
     static constexpr int kBlocks = 1; // of a thread
-    static constexpr int kMaxRegisters = 96;
+    static constexpr int kMaxRegisters = 72;
     struct Bits {
         Float4 halves[2];
     };
@@ -204,6 +204,16 @@ DEVICE void add_lanes(Float4 &to, Float4 x, int lane, int lanes) {
     if (lane < kRows) to.values[lane] += sum;
 }
 
+// Into L2. Each four lanes take the same columns of the block's four rows, and two lanes take two rows each.
+DEVICE void prefetch_block(const ak_ssd &p, const char *first_row, int rows, int32_t type, int lane, int lanes) {
+    int column = lane / kRows * kRows * kColumns;
+    if (column >= p.state_size) return;
+    const char *from = first_row + column * ak_float_bytes(type);
+    int r = lane % kRows;
+    if (r < rows) prefetch_l2(from + r * p.initial.row_stride);
+    if (lanes == 2 && r + 2 < rows) prefetch_l2(from + (r + 2) * p.initial.row_stride);
+}
+
 // Takes block n of the tile through the tokens. It has `rows` rows.
 template <typename Rows>
 DEVICE void advance_block(const StepTile &tile, int n, int rows, const typename Rows::Bits (&bits)[kRows]) {
@@ -249,22 +259,29 @@ __global__ void MAX_REGISTERS(Rows::kMaxRegisters, kThreads) ssd_step(GRID_CONST
     auto own_block = [&](int i) { return static_cast<int>(i * kThreads + threadIdx.x) >> params.lane_bits; };
     const char *initial = ak_state_at(&p.initial, 0, tile.b, 0);
 
-    // A row that does not exist has size 0, so it reads as zeros.
     int32_t type = Rows::kStateType == AK_NONE ? p.initial.type : Rows::kStateType;
-    typename Rows::Bits bits[Rows::kBlocks][kRows];
+    int lane = threadIdx.x & (tile.lanes - 1);
+    const char *first_rows[Rows::kBlocks];
     int rows[Rows::kBlocks];
     unrolled_for (int i = 0; i < Rows::kBlocks; i++) {
         StepTile::Block block = tile.block_at(own_block(i));
         rows[i] = initial ? block.channels : 0;
-        const char *row = initial + block.head * p.initial.head_stride + block.first_channel * p.initial.row_stride;
+        first_rows[i] = initial + block.head * p.initial.head_stride + block.first_channel * p.initial.row_stride;
+        prefetch_block(p, first_rows[i], rows[i], type, lane, tile.lanes);
+    }
+
+    // Their loads would wait for those of the states, which therefore come later.
+    tile.prepare_projections();
+    tile.prepare_inputs(initial);
+
+    // A row that does not exist has size 0, so it reads as zeros.
+    typename Rows::Bits bits[Rows::kBlocks][kRows];
+    unrolled_for (int i = 0; i < Rows::kBlocks; i++) {
         unrolled_for (int r = 0; r < kRows; r++) {
-            bits[i][r] =
-                Rows::load(type, row, threadIdx.x & (tile.lanes - 1), tile.lanes, r < rows[i] ? p.state_size : 0);
-            row += p.initial.row_stride;
+            const char *row = first_rows[i] + r * p.initial.row_stride;
+            bits[i][r] = Rows::load(type, row, lane, tile.lanes, r < rows[i] ? p.state_size : 0);
         }
     }
-    tile.prepare_inputs(initial);
-    tile.prepare_projections();
     __syncthreads();
     unrolled_for (int i = 0; i < Rows::kBlocks; i++) advance_block<Rows>(tile, own_block(i), rows[i], bits[i]);
     __syncthreads();
