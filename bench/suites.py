@@ -56,6 +56,7 @@ GPU_SERVING_CASES = {
     ],
     "paged prefill": ["options-paged", "serve-mixed", "serve-mixed-page-1", "serve-chunk"],
 }
+GPU_STEP_CASES = ["ssd-step", "ssd-step-bf16", "conv-4k", "delta-step"]
 CPU_CASES = {
     "prefill": ["prefill-2k", "prefill-2k-f16", "prefill-2k-bf16", "prefill-encoder", "prefill-4k-full"],
     "decode": ["decode-32k", "decode-32k-f16"],
@@ -160,21 +161,26 @@ GPU_MAMBA = {
     "Scan, B4 S4096 H128 G8": "ssd-4k",
     "The same, with a gate z": "ssd-gate",
     "The same, with a state size of 16": "ssd-n16",
+    "The same, in f32": "ssd-f32",
     "The same, backward": "ssd-backward",
     "Scan, B1 S2048 H80 G1": "ssd-2k",
     "Scan, B1 S65536 H8 G1": "ssd-long",
     "Scan, B128 S128 H128 G8": "ssd-short",
-    "Step, B128 H128 G8": "ssd-step",
-    "The same, with bf16 states": "ssd-step-bf16",
-    "The same, with four tokens": "ssd-step-4-tokens",
-    "Convolution, B4 S4096 C8192": "conv-4k",
-    "Its backward pass": "conv-backward",
+    "Step, B128 H128 G8, with four tokens": "ssd-step-4-tokens",
+    "Step, B1024 H128 G8, with a state size of 16": "ssd-step-n16",
+    "The convolution's backward pass, B4 S4096 C8192": "conv-backward",
 }
 GPU_DELTA = {
     "Scan, B4 S4096 H16/32": "delta-4k",
     "Scan, B1 S32768 H4/8": "delta-long",
     "Scan, B4 S4096 H32/32, a gate for each channel": "delta-4k-channels",
-    "Step, B128 H16/32": "delta-step",
+}
+# Each has a case on a sixteenth of the tokens, whose name ends in -part.
+GPU_LONG = {
+    "documents of 512": "long-documents",
+    "four neighbouring listed blocks of 128 to a row": "long-blocks",
+    "four blocks that lie far apart": "long-far-blocks",
+    "a window of 384 and four first keys": "long-splash",
 }
 CPU_DELTA_CASES = ["delta-2k"]
 BLOCK_SHARES = {f"{percent}%": f"blocks-{percent}" for percent in (1, 10, 25, 50, 100)} | {"No layout": "blocks-none"}
@@ -236,6 +242,8 @@ RUNS = {
     "gpu-mamba": Run(False, [*_CUDA, *_select(GPU_MAMBA.values())]),
     "gpu-models": Run(True, [*_CUDA, "--rounds", "21", *_select(*GPU_MODEL_CASES.values())]),
     "gpu-serving": Run(True, [*_CUDA, "--rounds", "41", *_select(*GPU_SERVING_CASES.values())]),
+    "gpu-steps": Run(True, [*_CUDA, "--rounds", "21", *_select(GPU_STEP_CASES)]),
+    "gpu-long": Run(False, [*_CUDA, *_select(f"{case}?(-part)" for case in GPU_LONG.values())]),
     "gpu-decode": Run(False, [*_CUDA, *_select(GPU_BASELINES, sorted(set(GPU_BASELINES.values())))]),
     "gpu-alone": Run(False, [*_CUDA, *_GPU_ALONE]),
     "gpu-delta": Run(False, [*_CUDA, *_select(GPU_DELTA.values())]),

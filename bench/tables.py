@@ -82,6 +82,8 @@ def _shape(case: Row) -> str:
         return _attention_shape(case)
     if case["operation"].startswith("delta"):
         return f"B{case['batch']} S{case['length']} H{case['key_heads']}/{case['value_heads']}"
+    if case["operation"] == "conv":
+        return f"B{case['batch']} S{case['length']} C{case['channels']}"
     return f"B{case['batch']} S{case['length']} H{case['heads']} G{case['groups']}"
 
 
@@ -221,6 +223,16 @@ def _cpu_lists(results: Results, run: str) -> str:
     return _markdown(["Cache", "Case", "Listed, µs", "In a row, µs", "Times as long"], rows)
 
 
+def _gpu_long(results: Results) -> str:
+    def cells(whole: Row, part: Row) -> list[str]:
+        parts_ms = part["median_ms"] * whole["q_length"] / part["q_length"]
+        return [_figure(whole["median_ms"]), _figure(parts_ms), _figure(whole["workspace_bytes"] / 1e6)]
+
+    cases = {label: (case, f"{case}-part") for label, case in suites.GPU_LONG.items()}
+    header = ["1,048,576 tokens of", "Case", "ms", "16 calls on a sixteenth, ms", "Workspace, MB"]
+    return _markdown(header, _beside_baselines(results, "gpu-long", cases, cells))
+
+
 def _cpu_shapes(results: Results) -> str:
     def cells(own: Row, plain: Row) -> list[str]:
         rate, plain_rate = (row["flops"] / row["best_ms"] / 1e6 for row in (own, plain))
@@ -341,6 +353,8 @@ def all_tables(results: Results) -> dict[str, str]:
         "gpu-backward": on_gpu("TFLOP/s", "backward pass"),
         "gpu-bias-dropout": on_gpu("ms", "bias, either pass", "dropout, either pass"),
         "gpu-ssd": _variants(results, "gpu-mamba", "Call", suites.GPU_MAMBA, "ms"),
+        "gpu-steps": _comparison(results, "gpu-steps", suites.GPU_STEP_CASES, "ms"),
+        "gpu-long": _gpu_long(results),
         "gpu-delta": _variants(results, "gpu-delta", "Call", suites.GPU_DELTA, "ms"),
         "cpu-summary": _summary(results, in_run("cpu-peers", suites.CPU_CASES)),
         "cpu-peers": _comparison(results, "cpu-peers", cpu_cases, "ms"),

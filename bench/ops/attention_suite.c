@@ -2,7 +2,7 @@
 #include "attention.h"
 
 #define CASE(title, t, b, sq, sk, hq, hkv, d, ...)                                                                     \
-    { CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .type = (t), .features = __VA_ARGS__ }
+    {CASE_COLUMNS(title, b, sq, sk, hq, hkv, d), .type = (t), .features = __VA_ARGS__}
 
 // llama.cpp's call has f32 queries, and multiplies in 16 bits.
 #define LLAMA(cache) .k_type = (cache), .compute_type = AK_F16

@@ -34,6 +34,7 @@ static const ssd_scenario gpu_suite[] = {
     CASE("ssd-long", AK_BF16, 1, 65536, 8, 1, 0),
     CASE("ssd-gate", AK_BF16, 4, 4096, 128, 8, GATE),
     CASE("ssd-short", AK_BF16, 128, 128, 128, 8, 0),
+    CASE("ssd-f32", AK_F32, 4, 4096, 128, 8, 0),
     CASE("ssd-backward", AK_BF16, 4, 4096, 128, 8, SSD_BACKWARD),
     CASE("ssd-step", AK_BF16, 128, 1, 128, 8, STEP),
     CASE("ssd-step-4-tokens", AK_BF16, 128, 4, 128, 8, STEP),
