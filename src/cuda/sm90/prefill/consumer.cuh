@@ -183,10 +183,10 @@ template <typename Config> class Consumer {
         }
     }
 
-    // For an unmasked tile after a work tile's first. Any row_max cancels in O / row_sum as long as P stays below
-    // kMaxProbability, so this bets that none has to move, and skips the maximum and the rescaling of O. A lost bet
-    // returns false, with S still in its registers. A row_max that is still -inf always loses. On the way,
-    // `modify` changes each score in place, as for_each_element gives it.
+    // For a tile after a work tile's first, with no mask but that of segments. Any row_max cancels in O / row_sum as
+    // long as P stays below kMaxProbability, so this bets that none has to move, and skips the maximum and the
+    // rescaling of O. A lost bet returns false, with S still in its registers. A row_max that is still -inf loses to
+    // any visible key. On the way, `modify` changes each score in place, as for_each_element gives it.
     template <typename Modify = Unmodified> DEVICE bool try_softmax_without_max(uint32_t n, Modify modify = {}) {
         constexpr int kEarly = Config::kEarlyFragments;
         constexpr bool kBiased = Config::kScoreMods || Config::kOnly == kAlibi;

@@ -153,7 +153,7 @@ const char *HopperPrefill::why_not_options(const ak_attention &p) const {
 
 const char *HopperPrefill::why_not_prefill(const ak_device &device, const ak_attention &p) const {
     if (p.head_size > head_size || p.value_size > value_size) return "its heads are wider than this kernel's tile";
-    if (takes_one_step && !suits_one_step(device, p, tile_keys)) return "its keys do not fill one KV tile";
+    if (takes_one_step && !suits_one_step(device, p, tile_keys)) return "it is for keys that just fit one KV tile";
     bool is_forced = device.forced_kernel && device.forced_kernel->name == name;
     if (ctas_per_sm > 1 && !has_small_blocks(p) && !is_forced) return "it is for layouts of small blocks";
     if (multiplies_fp8 && !p.allows_fp8) return "its compute_type is not fp8";

@@ -1,4 +1,4 @@
-// The score modifications of the -scoremod kernels, on a warp's S in registers:
+// The score modifications of the -scoremod, -softcap and -alibi kernels, on a warp's S in registers:
 //
 //   s = softcap * tanh(scale * s / softcap) + bias - slope * |q position - k position|
 //

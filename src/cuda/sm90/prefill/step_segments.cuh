@@ -14,6 +14,8 @@ inline bool has_only_segments(const ak_attention &p) {
 }
 
 template <int kTileM, int kTileN> struct alignas(8) StepSegments {
+    static_assert(kTileM % kWarpSize == 0 && kTileN % kWarpSize == 0, "all lanes read as many ids");
+
     int of_keys[kTileN];
     int of_rows[kTileM];
 

@@ -97,7 +97,7 @@ template <typename Config> struct SoftmaxBackward {
         if (p.dropout.threshold) apply_mask(S, masks.dropout_keep, 0);
     }
 
-    // The same for a full tile of 16-bit operands, without dropout, softcap, ALiBi or a huge lse.
+    // The same for 16-bit operands, without softcap, ALiBi or a huge lse. It leaves masks and dropout to its caller.
     DEVICE void apply_plain(Scores &S, Scores &dP, float scale, float value_scale) const {
         for_each_score(
             S, [&](float &s, int i, int, int) { s = fast_exp2(fmaf(s, scale * AK_LOG2E, rows.lse[i] * -AK_LOG2E)); });
@@ -123,7 +123,7 @@ template <typename Config> struct SoftmaxBackward {
             add(AK_BF16);
     }
 
-    // After apply_plain, for a partial tile of a call that has_band_mask. Key j less query i then lies in one interval.
+    // After apply_plain, where only positions and the lengths hide keys. Key j less query i then lies in one interval.
     DEVICE void mask_band(Scores &P, Scores &dS) const {
         ak_query_mask first_query = ak_position_mask(&p, &sequence, ak_default_position(&p, &sequence, tile.query));
         auto in_tile = [&](int key) {

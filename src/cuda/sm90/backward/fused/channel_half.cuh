@@ -1,4 +1,4 @@
-// The fused backward kernel's main loop for values of over 128 channels. A CTA keeps 64 keys. Each warpgroup makes P^T
+// The fused backward kernel's main loop for heads of 256 channels. A CTA keeps 64 keys. Each warpgroup makes P^T
 // and dS^T for half of a step's queries, and passes them through smem. It then has half of the channels of
 //
 //   dQ += dS K      dV += P^T dO      dK += dS^T Q

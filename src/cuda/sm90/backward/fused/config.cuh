@@ -78,6 +78,7 @@ struct Config : BackwardConfig<WgmmaGemms<Type>, kHead, Gradient::kDKDV> {
 
         DEVICE auto &tiles_of(uint32_t step) { return tiles[step % kListedSteps]; }
     };
+    static_assert(kStages + 3 <= kListedSteps, "a step would be listed over one in use");
     static_assert(sizeof(Smem) <= kMaxSmemBytes, "the stages do not fit smem");
 
     static DEVICE Smem &smem() { return *reinterpret_cast<Smem *>(dynamic_smem()); }

@@ -40,8 +40,8 @@ template <typename Config> class Warpgroup {
     // For wgmma's descriptors, which would otherwise be kept in registers through the main loop.
     static DEVICE int uniform(int x) { return shfl(opaque(x), 0); }
 
-    // Loads step n into a stage that is free, and finds the next. Each warpgroup does one of the two, so that both are
-    // delayed alike: the second is the last to read a stage. A barrier must come between two calls.
+    // The second warpgroup, which is the last to read a stage, loads step n into it. A warp of the first finds the next
+    // step, so that both are delayed alike. A barrier must come between two calls.
     DEVICE void look_ahead(uint32_t n) {
         if (index == 1)
             Loader<Config>{params, warp % kBackwardWarps}.load_step(n);
