@@ -127,6 +127,7 @@ template <typename Config> class Warpgroup {
             return;
         }
 
+        bool needs_mask = warp_any(is_empty || is_partial);
         if (warp_any(adds_bias)) softmax.add_dense_bias(S, scale);
         float scale_left = adds_bias ? 1 : scale;
         if (p.dropout.threshold) {
@@ -138,7 +139,7 @@ template <typename Config> class Warpgroup {
         } else {
             softmax.apply_plain(S, dP, scale_left, v_scale);
         }
-        if (warp_any(is_empty || is_partial)) softmax.mask_band(S, dP);
+        if (needs_mask) softmax.mask_band(S, dP);
     }
 
     // The warp's fragment of P^T or dS^T whose columns begin at `query`.

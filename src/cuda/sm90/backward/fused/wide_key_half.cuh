@@ -23,7 +23,6 @@ template <typename Config> class WideKeyHalf : public Warpgroup<Config> {
         StepKind kind = wait_for_step(0);
         for (uint32_t n = 0; warp_any(kind != kNoStep); n++) {
             auto &dS_transposed = smem.scores[n % Config::kScoreTiles];
-            int tile = smem.tiles_of(n)[0].number;
             rolled_for (int query = 0; query < kTileQueries; query += Config::kScoreQueries)
                 add_dk_dv(n, query, kind, dS_transposed);
             fence_proxy_async();
@@ -36,9 +35,9 @@ template <typename Config> class WideKeyHalf : public Warpgroup<Config> {
             AccFragment dQ_block[kSwizzleColumns / 16];
             AccFragment dQ_half_block[kSwizzleColumns / 32];
             int half_block = 2 * kWarpgroups + index;
-            this->look_ahead(n + kStages);
             this->issue_dq(dQ_block, dS_transposed, this->uniform(index) * kSwizzleColumns);
             this->issue_dq(dQ_half_block, dS_transposed, this->uniform(half_block) * kSwizzleColumns / 2);
+            int tile = smem.tiles_of(n)[0].number;
             kind = wait_for_step(n + 1);
             wgmma_wait<1>(dQ_block);
             params.dq.template add<Config::kHeadSize>(tile, index, dQ_block);
@@ -86,6 +85,8 @@ template <typename Config> class WideKeyHalf : public Warpgroup<Config> {
         }
         this->issue_gradient(dV, P, smem.dO[stage], first_query);
         this->issue_gradient(dK, dS, smem.Q[stage], first_query);
+        // Under those two GEMMs, the stage of the step before is filled again.
+        if (first_query == 0 && n > 0) this->look_ahead(n - 1 + kStages);
     }
 };
 
