@@ -21,6 +21,7 @@ Runner = Callable[[Inputs], torch.Tensor]
 Library = Callable[[Case, str], Runner | None]  # given the case and the device; None if it does not offer the case
 
 _MAX_FLASH_HEAD_SIZE = 256  # of FlashAttention, and of cuDNN
+_FLEX_TILE = 128  # FlexAttention's queries and keys, unless it is told of smaller ones
 
 
 def _window(case: Case) -> tuple[int, int]:
@@ -194,7 +195,9 @@ def _block_mask(case: Case, device: str) -> Any:
 def _flex(case: Case, device: str) -> Runner | None:
     if not case.sparse or case.page_size or case.dropout or case.quantised:
         return None
-    options = {"block_mask": _block_mask(case, device), "enable_gqa": case.q_heads != case.kv_heads}
+    options: dict[str, Any] = {"block_mask": _block_mask(case, device), "enable_gqa": case.q_heads != case.kv_heads}
+    if 0 < case.block_size < _FLEX_TILE:
+        options["kernel_options"] = {"BLOCK_M": case.block_size, "BLOCK_N": case.block_size}
     torch.compiler.reset()  # after eight recompilations it would run uncompiled
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return lambda inputs: compiled(*_head_major(inputs), **options).transpose(1, 2)
