@@ -57,9 +57,9 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
 inline bool __isGlobal(const void *) { return true; }
 #define __logf logf
 
-// prmt: nibble n of the selector says which of the eight bytes becomes byte n of the result.
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return static_cast<uint32_t>(uint64_t{a} * b >> 32); }
 
+// prmt: nibble n of the selector says which of the eight bytes becomes byte n of the result.
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     uint64_t bytes = uint64_t{high} << 32 | low;
     uint32_t result = 0;
