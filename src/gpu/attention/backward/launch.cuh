@@ -23,8 +23,8 @@ struct BackwardKernel : BoundedKernel<ak_backward> {
     DbiasKernel dbias;
     int32_t type = AK_NONE; // of its GEMMs' operands
     int width = 0;
-    int wider_smem_bytes =
-        0;                 // of its family's wider kernel, if any. Where none can run, it takes wider heads in slices
+    // Of its family's wider kernel, if any. Where none can run, it takes wider heads in slices.
+    int wider_smem_bytes = 0;
     bool converts = false; // it takes rows of any type and alignment
     int double_buffered_smem_bytes = 0;
 

@@ -14,7 +14,7 @@ namespace ak::sm90::fused {
 
 template <typename Config> class ChannelHalf : public Warpgroup<Config> {
     using Base = Warpgroup<Config>;
-    using Base::index, Base::params, Base::smem;
+    using Base::index, Base::params, Base::smem, Base::wait_for_step;
 
   public:
     using Base::Base;
@@ -63,10 +63,6 @@ template <typename Config> class ChannelHalf : public Warpgroup<Config> {
     DEVICE int first_query() const { return index * Config::kScoreQueries; }
     DEVICE auto &P_transposed() const { return smem.scores[0]; }
     DEVICE auto &dS_transposed() const { return smem.scores[1]; }
-
-    DEVICE StepKind wait_for_step(uint32_t n) {
-        return this->wait_for_operands(n, [] { __syncthreads(); });
-    }
 
     // Its S and dP. After the last step that is on stale smem.
     DEVICE void issue_step(uint32_t n) {

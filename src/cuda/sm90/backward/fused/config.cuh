@@ -43,12 +43,13 @@ struct Config : BackwardConfig<WgmmaGemms<Type>, kHead, Gradient::kDKDV> {
     // A step's fixed costs would outweigh one tile of a narrow head.
     static constexpr int kStepTiles = kHeadSize == kNarrowHead ? 2 : 1;
     static constexpr int kStepQueries = kStepTiles * kTileQueries;
-    static constexpr int kStages = kHeadSize > kWideHead ? 2 : 3;
 
     // With wide heads, a warpgroup has the scores of half of a tile's queries at a time.
     static constexpr bool kIsWide = kHeadSize > kWideHead;
     static constexpr int kScoreQueries = kIsWide ? kTileQueries / 2 : kTileQueries;
     using Scores = AccFragment[kScoreQueries / 16];
+
+    static constexpr int kStages = kIsWide ? 2 : 3;
 
     // Tiles in smem: P^T and dS^T, or the dS^T of two steps. Warpgroups that take turns need one more.
     static constexpr int kScoreTiles = kIsWide ? 2 : 2 * kStepTiles + 1;

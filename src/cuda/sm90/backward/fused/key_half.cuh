@@ -17,7 +17,7 @@ namespace ak::sm90::fused {
 
 template <typename Config> class KeyHalf : public Warpgroup<Config> {
     using Base = Warpgroup<Config>;
-    using Base::index, Base::params, Base::smem;
+    using Base::index, Base::params, Base::smem, Base::wait_for_step;
 
   public:
     using Base::Base;
@@ -88,11 +88,6 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
         ping_pong.pass_turn();
         wait_for_scores();
         return first;
-    }
-
-    // The first warpgroup is the first to read the zeros of a short tile.
-    DEVICE StepKind wait_for_step(uint32_t step) {
-        return this->wait_for_operands(step, [] { Config::sync(); });
     }
 
     DEVICE void wait_for_scores() {

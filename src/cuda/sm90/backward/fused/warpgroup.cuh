@@ -67,8 +67,8 @@ template <typename Config> class Warpgroup {
     }
 
     // Waits for the operands of step n. If a tile is short, the first warpgroup zeroes its rows past the sequence's
-    // end, and all threads then call after_zeroing().
-    template <typename Sync> DEVICE StepKind wait_for_operands(uint32_t n, Sync after_zeroing) {
+    // end.
+    DEVICE StepKind wait_for_step(uint32_t n) {
         int stage = n % Config::kStages;
         smem.full[stage].wait(n / Config::kStages % 2);
         int first_flags = smem.tiles_of(n)[0].flags;
@@ -81,7 +81,11 @@ template <typename Config> class Warpgroup {
         }
         if (warp_any(all_flags & kShortTile)) {
             if (index == 0) zero_missing_queries(n);
-            after_zeroing();
+            // Warpgroups that take turns need not meet, since the first reads the zeros first.
+            if constexpr (Config::kIsWide)
+                __syncthreads();
+            else
+                Config::sync();
         }
         if (!first_flags) return kNoStep;
         return is_plain ? kPlainStep : kOtherStep;

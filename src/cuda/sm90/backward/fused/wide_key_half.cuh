@@ -12,7 +12,7 @@ namespace ak::sm90::fused {
 
 template <typename Config> class WideKeyHalf : public Warpgroup<Config> {
     using Base = Warpgroup<Config>;
-    using Base::index, Base::params, Base::smem;
+    using Base::index, Base::params, Base::smem, Base::wait_for_step;
 
   public:
     using Base::Base;
@@ -55,10 +55,6 @@ template <typename Config> class WideKeyHalf : public Warpgroup<Config> {
 
     // Each warp holds 16 keys.
     AccFragment dK[Config::kHeadSize / 16] = {}, dV[Config::kValueSize / 16] = {};
-
-    DEVICE StepKind wait_for_step(uint32_t n) {
-        return this->wait_for_operands(n, [] { __syncthreads(); });
-    }
 
     // For half of the step's queries. It stores their dS, and leaves its last two GEMMs running.
     template <typename Tile> DEVICE void add_dk_dv(uint32_t n, int first_query, StepKind kind, Tile &dS_transposed) {
