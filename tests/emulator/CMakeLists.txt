@@ -127,7 +127,7 @@ endfunction()
 add_amd_mutant(swapped_lanes hip/mma.cuh "lane_id() / 16 * kValues" "(lane_id() / 16 ^ 1) * kValues")
 add_amd_mutant(no_barrier gpu/attention/prefill/kernel.cuh "__syncthreads()" "")
 add_hopper_mutant(no_proxy_fence "fence_proxy_async(); // for dS" "// for dS")
-add_hopper_mutant(unfinished_wgmma "wgmma_wait<1>(dV)" "wgmma_wait<3>(dV)")
+add_hopper_mutant(unfinished_wgmma "wgmma_wait<1>(dQ)" "wgmma_wait<3>(dQ)")
 add_hopper_mutant(early_tma "Config::sync(); // in the second warpgroup" "// in the second warpgroup")
 
 # Here the GPU is the mutant: it flushes as gfx90a does, under kernels that do not expect it. No case may pass.

@@ -104,6 +104,19 @@ AK_DEFINE_WGMMA_WIDTH(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 AK_DEFINE_WGMMA_WIDTH(208, "%104", "%105", "%106", "%107", "%108", "%109", "%110")
 AK_DEFINE_WGMMA_WIDTH(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 
+// dynamic_smem(), at an address that the compiler knows. It would otherwise read the CTA's rank in its cluster, and
+// build each descriptor from that between the wgmmas. A kernel that uses it must call check_constant_smem() first.
+DEVICE char *constant_smem() {
+    constexpr uint32_t kReservedBytes = 1024; // by CUDA, at the start of each CTA's smem
+    return static_cast<char *>(__cvta_shared_to_generic(kReservedBytes));
+}
+
+// Static smem, a cluster or another toolkit could move the address.
+DEVICE void check_constant_smem() {
+    if (static_cast<uint32_t>(opaque(static_cast<int>(smem_address(dynamic_smem())))) != smem_address(constant_smem()))
+        __trap();
+}
+
 // Orders earlier accesses to the accumulators, and to an A in registers, before the wgmmas that follow.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

@@ -3,8 +3,21 @@
 
 #include "core/attention/dropout.h"
 #include "cuda/mma.cuh"
+#include "cuda/ptx/mul_wide.cuh"
 
 namespace ak::sm90 {
+
+// As ak_philox, of whose 64-bit products nvcc makes half as many instructions again.
+DEVICE ak_philox_words philox(ak_philox_words counter, uint64_t key) {
+    unrolled_for (uint32_t round = 0; round < 10; round++) {
+        uint32_t key_low = static_cast<uint32_t>(key) + round * 0x9e3779b9;
+        uint32_t key_high = static_cast<uint32_t>(key >> 32) + round * 0xbb67ae85;
+        Product of_x = mul_wide(counter.x, 0xd2511f53);
+        Product of_z = mul_wide(counter.z, 0xcd9e8d57);
+        counter = {of_z.high ^ counter.y ^ key_low, of_z.low, of_x.high ^ counter.w ^ key_high, of_x.low};
+    }
+    return counter;
+}
 
 constexpr uint32_t kTopBits = 0x80008000; // of the two halves of a word
 

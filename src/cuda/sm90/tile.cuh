@@ -27,14 +27,14 @@ template <int kRows, int kWidth> struct alignas(1024) SwizzledTile {
 
     // The matrix descriptor of the operand that starts at a multiple of 8 rows and of 16 columns. In units of 16 bytes:
     //   bits 0-13: start address      16-29: leading offset      32-45: stride offset      62-63: swizzle mode
+    // An address fits its bits, since no kernel runs in a cluster.
     DEVICE uint64_t descriptor(int row, int column) const {
         constexpr uint32_t kLeadingOffset = sizeof bytes[0] / 16;  // to the next block of columns
         constexpr uint32_t kStrideOffset = 8 * kSwizzleBytes / 16; // to the next 8 rows
         constexpr uint32_t kSwizzle128 = 1;
-        constexpr uint32_t kAddressMask = 0x3fff;
         uint32_t offset =
             column / kSwizzleColumns * kLeadingOffset + (row * kSwizzleBytes + column % kSwizzleColumns * 2) / 16;
-        uint32_t low = (smem_address(bytes) / 16 & kAddressMask) + offset + (kLeadingOffset << 16);
+        uint32_t low = smem_address(bytes) / 16 + offset + (kLeadingOffset << 16);
         uint32_t high = kStrideOffset | kSwizzle128 << 30;
         return uint64_t{high} << 32 | low;
     }

@@ -9,7 +9,8 @@
 namespace ak::sm90::delta_scan {
 
 template <typename T> __global__ void __launch_bounds__(kThreads, 1) fused_scan(GRID_CONSTANT ScanParams params) {
-    auto &smem = *reinterpret_cast<Smem<T> *>(dynamic_smem());
+    check_constant_smem();
+    auto &smem = *reinterpret_cast<Smem<T> *>(constant_smem());
     constexpr int kStateWarps = kStateThreads / kWarpSize;
     int warp = shfl(warp_id(), 0); // tells the compiler that all lanes agree
     if (warp < kStateWarps) {

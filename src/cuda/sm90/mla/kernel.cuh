@@ -60,7 +60,8 @@ DEVICE void run_scheduler(const PrefillParams &params, Smem &smem) {
 }
 
 template <typename T> __global__ void __launch_bounds__(kThreads, 1) mla_kernel(GRID_CONSTANT PrefillParams params) {
-    auto &smem = *reinterpret_cast<Smem *>(dynamic_smem());
+    check_constant_smem();
+    auto &smem = *reinterpret_cast<Smem *>(constant_smem());
     int warp = shfl(warp_id(), 0); // tells the compiler that all lanes agree
     int warpgroup = warp / kWarpsPerWarpgroup;
 

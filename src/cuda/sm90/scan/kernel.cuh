@@ -13,7 +13,8 @@ namespace ak::sm90::scan {
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, 1) scan_kernel(GRID_CONSTANT Params params) {
     const ak_ssd &p = params.problem;
-    auto &smem = *reinterpret_cast<typename Config::Smem *>(dynamic_smem());
+    check_constant_smem();
+    auto &smem = *reinterpret_cast<typename Config::Smem *>(constant_smem());
     int head = blockIdx.x % p.heads;
     ChunkIterator chunks(p, params.split_tokens, blockIdx.x / p.heads, params.bundle);
     if (!chunks.has_chunks() || (params.states_only && !chunks.may_cross_boundary(p))) return;

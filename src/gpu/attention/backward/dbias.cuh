@@ -76,7 +76,8 @@ template <typename T> class Dbias {
         constexpr int kFirstSlice = 0;
         constexpr int kStage = 0;
         const ak_attention &p = params.problem.forward;
-        tile.flags = classify_score_tile<Config>(params, sequence, tile);
+        KeyRanges ranges = key_ranges(p, sequence, tile.query, Config::kQueries);
+        tile.flags = classify_score_tile<Config>(params, sequence, tile, ranges);
         if (!(tile.flags & AK_TILE_VISIBLE)) return;
 
         Recompute<Config> recompute = {params, p, sequence, tile.head / p.group};

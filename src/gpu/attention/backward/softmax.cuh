@@ -133,7 +133,12 @@ template <typename Config> struct SoftmaxBackward {
         int most = in_tile(first_query.last);
         int keys = in_tile(sequence.kv.length);
         if (!warp_any(least > 1 - kMaskTile || most < kMaskTile - 1 || keys < kMaskTile)) return;
-        auto mask = [&](float &x, int i, int j, int) { x = j - i >= least && j - i <= most && j < keys ? x : 0; };
+        // One unsigned comparison tests both ends of the interval. A key past the end starts outside it.
+        uint32_t width = ak_max(most - least, 0);
+        auto mask = [&](float &x, int i, int j, int) {
+            int from_least = j < keys && least <= most ? j - least : -1;
+            x = static_cast<uint32_t>(from_least - i) <= width ? x : 0;
+        };
         for_each_score(P, mask);
         for_each_score(dS, mask);
     }

@@ -19,14 +19,15 @@ DEVICE KeyRanges key_ranges(const ak_attention &p, const ak_sequence &sequence, 
     return KeyRanges::of(p, sequence, i, ak_min(count, sequence.q.length - i));
 }
 
-// Whether a tile is empty, full or partial, by the position rules, the tile map and sparsity together.
+// Whether a tile is empty, full or partial, by the position rules, the tile map and sparsity together. `ranges` are
+// those of its queries.
 template <typename Config>
-DEVICE int classify_score_tile(const BackwardParams &params, const ak_sequence &sequence, ScoreTile tile) {
+DEVICE int classify_score_tile(const BackwardParams &params, const ak_sequence &sequence, ScoreTile tile,
+                               KeyRanges ranges) {
     constexpr int kEmpty = 0;
     const ak_attention &p = params.problem.forward;
     const TileMap &map = params.map;
     if (tile.query >= sequence.q.length) return kEmpty;
-    KeyRanges ranges = key_ranges(p, sequence, tile.query, Config::kQueries);
     if (tile.key >= ranges.visible.end || ranges.visible.begin - Config::kKeys >= tile.key) return kEmpty;
 
     int word_index = tile.key / AK_KEYS_PER_WORD;
@@ -62,6 +63,9 @@ template <typename Config> class ScoreTileIterator {
         int length = kTransposed ? sequence.kv.length : sequence.q.length;
         if (token >= length || heads_left == 0) {
             steps = {};
+        } else if (kTransposed && sequence.q.length <= kWarpSize * kColumns) {
+            // The lanes classify them all at once, so a search would save nothing.
+            steps = {0, (sequence.q.length + kColumns - 1) / kColumns};
         } else if (kTransposed) {
             steps.begin = first_step_where(p, sequence, [=](ak_range keys) { return keys.end > token; });
             steps.end = first_step_where(p, sequence, [=](ak_range keys) { return keys.begin - kKeys >= token; });
@@ -83,6 +87,14 @@ template <typename Config> class ScoreTileIterator {
         tile = tile_of_lane(lane);
         tile.flags = shfl(lane_flags, lane);
         if (lane_id() == lane) lane_flags = 0;
+        return true;
+    }
+
+    // In place of advance: each lane moves to one of the next kWarpSize tiles, whose flags are 0 if it is empty.
+    DEVICE bool advance_lanes(const BackwardParams &params, const ak_sequence &sequence) {
+        if (!classify_more(params, sequence)) return false;
+        tile = tile_of_lane(lane_id());
+        tile.flags = lane_flags & AK_ALL_TILES_FULL ? lane_flags : 0;
         return true;
     }
 
@@ -121,12 +133,13 @@ template <typename Config> class ScoreTileIterator {
             first_step = steps.begin;
         }
         skip_empty_stretches(params, sequence);
-        bool in_range = first_step + lane_id() < steps.end;
         lane_flags = 0;
+        if (first_step + lane_id() >= steps.end) return true;
+        ScoreTile own = tile_of_lane(lane_id());
+        KeyRanges ranges = key_ranges(params.problem.forward, sequence, own.query, Config::kQueries);
         rolled_for (int n = 0; n < Config::kKeyTiles; n++) {
-            ScoreTile own = tile_of_lane(lane_id());
-            own.key += n * Config::kKeys;
-            if (in_range) lane_flags |= classify_score_tile<Config>(params, sequence, own) << 2 * n;
+            lane_flags |= classify_score_tile<Config>(params, sequence, own, ranges) << 2 * n;
+            own.key += Config::kKeys;
         }
         return true;
     }

@@ -23,22 +23,28 @@ template <typename Config> class ChannelHalf : public Warpgroup<Config> {
         this->start_loading();
         __syncthreads(); // for K's and V's zeros
         StepKind kind = wait_for_step(0);
-        issue_step(0);
+        issue_s(0);
+        issue_dp(0);
         wait_for_scores();
         for (uint32_t n = 0; warp_any(kind != kNoStep); n++) {
             int stage = n % kStages;
             softmax(n, kind);
             int tile = smem.tiles_of(n)[0].number;
+            Float4 *dq_sums = params.dq.template of_slice<Config::kHeadSize, kDqFragments>(tile, index);
             fence_proxy_async();
             __syncthreads();
 
             this->issue_dq(dQ, dS_transposed(), this->uniform(index) * kHeadSlice);
             issue_slice(dV, P_transposed(), smem.dO[stage]);
-            issue_slice(dK, dS_transposed(), smem.Q[stage]);
             kind = wait_for_step(n + 1); // before the atomics, behind which a read of smem would queue
-            wgmma_wait<2>(dQ);
-            params.dq.template add<Config::kHeadSize>(tile, index, dQ);
-            issue_step(n + 1);
+            wgmma_wait<1>(dQ);
+            add_quarter(dq_sums, 0);
+            issue_slice(dK, dS_transposed(), smem.Q[stage]);
+            add_quarter(dq_sums, 1);
+            issue_s(n + 1); // on stale smem after the last step
+            add_quarter(dq_sums, 2);
+            issue_dp(n + 1);
+            add_quarter(dq_sums, 3);
 
             wgmma_wait<2>(dK);
             fence_accumulators(dV);
@@ -54,19 +60,26 @@ template <typename Config> class ChannelHalf : public Warpgroup<Config> {
     static constexpr int kStages = Config::kStages;
     static constexpr int kHeadSlice = Config::kHeadSize / kWarpgroups;
     static constexpr int kValueSlice = Config::kValueSize / kWarpgroups;
+    static constexpr int kDqFragments = kHeadSlice / 16;
 
     // Each warp holds 16 keys of all but dQ, of which it holds 16 queries.
     typename Config::Scores S, dP;
     AccFragment dK[kHeadSlice / 16] = {}, dV[kValueSlice / 16] = {};
-    AccFragment dQ[kHeadSlice / 16];
+    AccFragment dQ[kDqFragments];
 
     DEVICE int first_query() const { return index * Config::kScoreQueries; }
     DEVICE auto &P_transposed() const { return smem.scores[0]; }
     DEVICE auto &dS_transposed() const { return smem.scores[1]; }
 
-    // Its S and dP. After the last step that is on stale smem.
-    DEVICE void issue_step(uint32_t n) {
+    DEVICE void add_quarter(Float4 *dq_sums, int i) const {
+        Sums::add_part(dq_sums, dQ, i * kDqFragments / 4, (i + 1) * kDqFragments / 4);
+    }
+
+    DEVICE void issue_s(uint32_t n) {
         this->issue_scores(S, smem.K, smem.Q[n % kStages], this->uniform(first_query()));
+    }
+
+    DEVICE void issue_dp(uint32_t n) {
         this->issue_scores(dP, smem.V, smem.dO[n % kStages], this->uniform(first_query()));
     }
 
@@ -80,10 +93,10 @@ template <typename Config> class ChannelHalf : public Warpgroup<Config> {
             this->apply_plain_softmax(S, dP, n, 0, first_query());
         else
             this->apply_softmax(S, dP, n, 0, first_query());
-        int lane = opaque(lane_id());
+        uint32_t thread = this->opaque_thread();
         unrolled_for (int j = 0; j < Base::kScoreFragments; j++) {
-            this->store_scores(P_transposed(), first_query() + 16 * j, Mma<T>::to_a(S[j]), lane);
-            this->store_scores(dS_transposed(), first_query() + 16 * j, Mma<T>::to_a(dP[j]), lane);
+            this->store_scores(P_transposed(), first_query() + 16 * j, Mma<T>::to_a(S[j]), thread);
+            this->store_scores(dS_transposed(), first_query() + 16 * j, Mma<T>::to_a(dP[j]), thread);
         }
     }
 

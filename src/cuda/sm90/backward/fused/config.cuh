@@ -19,7 +19,7 @@ struct alignas(16) QueryTile {
 };
 
 constexpr int kNoTile = -1;
-constexpr int kListedSteps = 8; // enough for the step before, those in the stages, and the two after them
+constexpr int kListedTiles = 2 * kWarpSize;
 
 // What every step needs. Reading smem is slow beside wgmma, so one load takes it all.
 struct alignas(16) QueryOrigin {
@@ -70,19 +70,22 @@ struct Config : BackwardConfig<WgmmaGemms<Type>, kHead, Gradient::kDKDV> {
         Rows<kStepQueries, kValueSize> dO[kStages];
         Rows<kCtaKeys, kTileQueries> scores[kScoreTiles];
         LseDelta<kTileQueries> lse_delta[kStages][kStepTiles];
-        QueryTile tiles[kListedSteps][kStepTiles];
+        QueryTile tiles[kListedTiles];
+        uint32_t listed_tiles; // so far
+        ScoreTileIterator<Config> iterator;
         QueryOrigin origin;
         TileMasks masks[kWarpgroups][kStepTiles];
         WorkTile work; // the CTA's keys, with its scheduled head and its KV head
         Mbarrier kv_full;
         Mbarrier full[kStages];
 
-        DEVICE auto &tiles_of(uint32_t step) { return tiles[step % kListedSteps]; }
+        DEVICE QueryTile *tiles_of(uint32_t step) { return tiles + step * kStepTiles % kListedTiles; }
     };
-    static_assert(kStages + 3 <= kListedSteps, "a step would be listed over one in use");
+    // In use are the step before, those in the stages, and the two after them.
+    static_assert((kStages + 3) * kStepTiles + kWarpSize <= kListedTiles, "a tile would be listed over one in use");
     static_assert(sizeof(Smem) <= kMaxSmemBytes, "the stages do not fit smem");
 
-    static DEVICE Smem &smem() { return *reinterpret_cast<Smem *>(dynamic_smem()); }
+    static DEVICE Smem &smem() { return *reinterpret_cast<Smem *>(constant_smem()); }
 };
 
 } // namespace ak::sm90::fused

@@ -9,20 +9,6 @@
 
 namespace ak::sm90::fused {
 
-// As ak_philox, of whose 64-bit products nvcc makes a third more instructions. Where registers are short, those are
-// better.
-DEVICE ak_philox_words fast_philox(ak_philox_words counter, uint64_t key) {
-    constexpr uint32_t kXFactor = 0xd2511f53;
-    constexpr uint32_t kZFactor = 0xcd9e8d57;
-    unrolled_for (uint32_t round = 0; round < 10; round++) {
-        uint32_t key_low = static_cast<uint32_t>(key) + round * 0x9e3779b9;
-        uint32_t key_high = static_cast<uint32_t>(key >> 32) + round * 0xbb67ae85;
-        counter = {__umulhi(kZFactor, counter.z) ^ counter.y ^ key_low, kZFactor * counter.z,
-                   __umulhi(kXFactor, counter.x) ^ counter.w ^ key_high, kXFactor * counter.x};
-    }
-    return counter;
-}
-
 template <int kFragments> class KeepBits {
   public:
     // The tile begins at the warp's first query and key.
@@ -73,7 +59,7 @@ template <int kFragments> class KeepBits {
             uint32_t keys = (static_cast<uint32_t>(p.first_key) + tile.key) / kKeys + n / 2 % 2;
             unrolled_for (int i = 0; i < 2; i++) {
                 ak_philox_words counter = ak_dropout_counter(&p.dropout, sequence, tile.head, query + i, keys);
-                ak_philox_words random = fast_philox(counter, seed);
+                ak_philox_words random = philox(counter, seed);
                 const uint32_t words[kWords] = {random.x, random.y, random.z, random.w};
                 unrolled_for (uint32_t word : words) own = own >> 1 | (compare_halves(word, thresholds) & kTopBits);
             }

@@ -13,28 +13,35 @@
 namespace ak::sm90::fused {
 
 template <typename Config> __global__ void __launch_bounds__(kThreads, 1) backward_kernel(GRID_CONSTANT Params params) {
-    // Under a causal mask the first keys have the most work, and the scheduler begins with the last.
-    WorkTile work;
-    if (!params.scheduler.locate(params.scheduled, gridDim.x - 1 - blockIdx.x, work)) return;
-
+    check_constant_smem();
     auto &smem = Config::smem();
     const ak_attention &p = params.problem.forward;
-    ak_sequence sequence = ak_sequence_at(&p, work.sequence.index);
+    int warp = shfl(warp_id(), 0); // tells the compiler that all lanes agree
+    WorkTile work;
+    if (!params.locate(blockIdx.x, work)) return;
+
+    const ak_sequence &sequence = work.sequence;
     int first_tile = params.query_tiles.first(sequence.index, sequence.q.start) * p.q_heads;
-    work.sequence = sequence;
-    work.kv_head = params.kv_head(work.head);
-    if (threadIdx.x == 0) {
-        smem.work = work;
-        smem.origin = {sequence.q.start, sequence.q.length, p.queries.cu_seqlens.data ? 0 : sequence.index, first_tile};
+    if (warp == 0) {
+        if (lane_id() == 0) {
+            int outer = p.queries.cu_seqlens.data ? 0 : sequence.index;
+            smem.work = work;
+            smem.origin = QueryOrigin{sequence.q.start, sequence.q.length, outer, first_tile};
+        }
+        sync_warp();
+        StepFinder<Config>{params}.start();
+    } else if (warp == 1 && elect_one()) {
         smem.kv_full.init(1);
         unrolled_for (Mbarrier &full : smem.full) full.init(kBackwardWarps);
         fence_mbarrier_init(); // for TMA
         load_keys<Config>(params, work);
+        prefetch_tma_descriptor(params.q);
+        prefetch_tma_descriptor(params.dout);
     }
     __syncthreads();
     using ByKeys = std::conditional_t<Config::kIsWide, WideKeyHalf<Config>, KeyHalf<Config>>;
     using MainLoop = std::conditional_t<Config::kSlices == 1, ByKeys, ChannelHalf<Config>>;
-    MainLoop(params, shfl(warp_id(), 0)).run();
+    MainLoop(params, warp).run();
 }
 
 } // namespace ak::sm90::fused

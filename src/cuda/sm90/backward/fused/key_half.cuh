@@ -8,7 +8,8 @@
 //   warpgroup 0   | dQ(n-1) dV(n) dK(n) S(n+1) dP(n+1) | softmax(n+1) ................... |
 //   warpgroup 1   | softmax(n) ....................... | dQ(n-1) dV(n) dK(n) S(n+1) dP(n+1) |
 //
-// Each has half of a step's dQ: one of two query tiles, or half of the channels of the only one.
+// Each has half of a step's dQ: one of two query tiles, or half of the channels of the only one. Its atomics go out
+// between the GEMMs of the turn.
 #pragma once
 
 #include "cuda/sm90/backward/fused/warpgroup.cuh"
@@ -24,37 +25,39 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
 
     DEVICE void run() {
         StepKind kind = start();
-        for (; warp_any(kind != kNoStep); n++) {
+        if (warp_any(kind == kNoStep)) return this->store_dk_dv(dK, dV);
+        Float4 *dq_sums;
+        while (true) {
             int stage = n % kStages;
             int next_stage = (n + 1) % kStages;
             softmax(kind);
+            dq_sums = previous_sums();
+            kind = wait_for_step(n + 1);
 
             ping_pong.wait_turn();
             issue_previous_dq();
             this->issue_gradient(dV, P, smem.dO[stage]);
-            this->issue_gradient(dK, dS, smem.Q[stage]);
             fence_proxy_async(); // for dS. It also waits for this thread's atomics, which here are a whole step old
-            int dq_tile = previous_tile();
-            kind = wait_for_step(n + 1);
-            wgmma_wait<1>(dV);
-            fence_accumulators(dQ);
-            this->issue_scores(S, smem.K, smem.Q[next_stage]); // on stale smem after the last step
-            add_dq(dq_tile);
+            wgmma_wait<1>(dQ);
+            Sums::add_part(dq_sums, dQ, 0, 1);
+            this->issue_gradient(dK, dS, smem.Q[stage]);
+            Sums::add_part(dq_sums, dQ, 1, 2);
+            n++;
+            if (warp_any(kind == kNoStep)) break;
+            this->issue_scores(S, smem.K, smem.Q[next_stage]);
+            Sums::add_part(dq_sums, dQ, 2, kDqFragments);
             wgmma_wait<1>(dK);
+            fence_accumulators(dV);
             this->issue_scores(dP, smem.V, smem.dO[next_stage]);
             ping_pong.pass_turn();
 
             Config::sync(); // in the second warpgroup, it frees the stage
-            this->look_ahead(n + kStages);
+            this->look_ahead(n - 1 + kStages);
             wait_for_scores();
         }
-
-        ping_pong.wait_turn();
-        issue_previous_dq();
-        if (!ping_pong.is_last()) ping_pong.pass_turn();
-        wgmma_wait<0>(dQ);
-        add_dq(previous_tile());
-        this->store_dk_dv(dK, dV);
+        ping_pong.pass_turn();
+        Sums::add_part(dq_sums, dQ, 2, kDqFragments);
+        finish();
     }
 
   private:
@@ -66,6 +69,7 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
     static constexpr int kTileFragments = kTileQueries / 16;
     static constexpr int kStepFragments = kStepTiles * kTileFragments;
     static constexpr int kDqChannels = kWidth * kStepTiles / kWarpgroups;
+    static constexpr int kDqFragments = kDqChannels / 16;
 
     PingPong<kWarpgroups> ping_pong = {index};
     uint32_t n = 0; // the step
@@ -74,20 +78,34 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
     AccFragment S[kStepFragments], dP[kStepFragments];
     OperandFragment P[kStepFragments], dS[kStepFragments];
     AccFragment dK[kWidth / 16] = {}, dV[kWidth / 16] = {};
-    AccFragment dQ[kDqChannels / 16];
+    AccFragment dQ[kDqFragments];
 
     // Computes the first step's S and dP.
     DEVICE StepKind start() {
-        if (ping_pong.is_last()) ping_pong.pass_turn(); // warpgroup 0 goes first
         this->start_loading();
-
-        ping_pong.wait_turn();
         StepKind first = wait_for_step(0);
+        if (warp_any(first == kNoStep)) return first;
+
+        if (ping_pong.is_last()) ping_pong.pass_turn(); // warpgroup 0 goes first
+        ping_pong.wait_turn();
         this->issue_scores(S, smem.K, smem.Q[0]);
         this->issue_scores(dP, smem.V, smem.dO[0]);
         ping_pong.pass_turn();
         wait_for_scores();
         return first;
+    }
+
+    // Stores dK and dV, and makes the last step's dQ.
+    DEVICE void finish() {
+        wgmma_wait<0>(dK);
+        fence_accumulators(dV);
+        this->store_dk_dv(dK, dV);
+        ping_pong.wait_turn();
+        issue_previous_dq();
+        if (!ping_pong.is_last()) ping_pong.pass_turn();
+        Float4 *dq_sums = previous_sums();
+        wgmma_wait<0>(dQ);
+        Sums::add_part(dq_sums, dQ, 0, kDqFragments);
     }
 
     DEVICE void wait_for_scores() {
@@ -120,11 +138,11 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
 
     // Makes operands of P and dS, and stores dS for dQ.
     DEVICE void round_scores() {
-        int lane = opaque(lane_id());
+        uint32_t thread = this->opaque_thread();
         unrolled_for (int j = 0; j < kStepFragments; j++) {
             P[j] = Mma<T>::to_a(S[j]);
             dS[j] = Mma<T>::to_a(dP[j]);
-            this->store_scores(dS_transposed(n, j / kTileFragments), j % kTileFragments * 16, dS[j], lane);
+            this->store_scores(dS_transposed(n, j / kTileFragments), j % kTileFragments * 16, dS[j], thread);
         }
     }
 
@@ -135,11 +153,12 @@ template <typename Config> class KeyHalf : public Warpgroup<Config> {
         this->issue_dq(dQ, dS_transposed(previous, own % kStepTiles), own / kStepTiles * kDqChannels);
     }
 
-    // The query tile of issue_previous_dq.
-    DEVICE int previous_tile() const { return n > 0 ? smem.tiles_of(n - 1)[index % kStepTiles].number : kNoTile; }
-
-    DEVICE void add_dq(int tile) const {
-        if (warp_any(tile != kNoTile)) params.dq.template add<kWidth>(tile, index / kStepTiles, dQ);
+    // Where the warp's part of issue_previous_dq goes, or null if it has no queries.
+    DEVICE Float4 *previous_sums() const {
+        if (n == 0) return nullptr;
+        QueryTile tile = smem.tiles_of(n - 1)[index % kStepTiles];
+        if (16 * (this->warp % kBackwardWarps) >= smem.origin.length - tile.query) return nullptr;
+        return params.dq.template of_slice<kWidth, kDqFragments>(tile.number, index / kStepTiles);
     }
 };
 

@@ -1,5 +1,6 @@
 // Which calls the fused backward kernel takes, its sums and TMA descriptors, and its launch.
 #include "cuda/sm90/backward/fused/launch.cuh"
+#include "cuda/sm90/sections.cuh"
 
 namespace ak::sm90::fused {
 namespace {
@@ -74,6 +75,7 @@ ak_status FusedBackward::launch_gradients(const ak_call &call, BackwardParams &c
     const ak_attention &p = common.problem.forward;
     int parts = group_parts(*call.device, p);
     Params params = {common, p.group / parts, ak_divisor_of(parts)};
+    params.prefetch_distance = call.device->processors / 2;
     params.has_band_mask = has_band_mask(p);
     params.has_band_mask_and_bias = has_band_mask_and_bias(p);
     params.needs_general_softmax =
@@ -81,7 +83,7 @@ ak_status FusedBackward::launch_gradients(const ak_call &call, BackwardParams &c
     params.scheduled = schedule_keys(p);
     params.scheduled.q_heads *= parts;
     // The sums of dQ must stay in L2 too, so sections are smaller than the forward pass's.
-    params.scheduler = TileScheduler::of(params.scheduled, cta_keys, call.device->l2_bytes / 8);
+    params.scheduler = with_small_sections(*call.device, params.scheduled, cta_keys, call.device->l2_bytes / 8);
     AK_TRY(check_cta_count(params.scheduler.work_tiles, call.error));
 
     Workspace workspace = {call.workspace};

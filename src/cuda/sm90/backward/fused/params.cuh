@@ -14,13 +14,16 @@ struct Sums {
 
     static constexpr int64_t tile_bytes(int width) { return kWgmmaRows * width * sizeof(float); }
 
-    // Both take the slice of a tile's channels that has this number. kWidth is `width`.
+    // These take the slice of a tile's channels that has this number. kWidth is `width`.
+
+    // Where this thread's part of it begins.
+    template <int kWidth, int kFragments> DEVICE Float4 *of_slice(int64_t tile, int slice) const {
+        return of_thread(tile, kWidth, slice * kFragments);
+    }
 
     template <int kWidth, int kFragments>
     DEVICE void add(int64_t tile, int slice, const AccFragment (&x)[kFragments]) const {
-        Float4 *to = of_thread(tile, kWidth, slice * kFragments);
-        unrolled_for (int n = 0; n < 2 * kFragments; n++)
-            reduce_add_4(to + n * kWarpgroupThreads, x[n / 2].values + n % 2 * 4);
+        add_fragments(of_slice<kWidth, kFragments>(tile, slice), x, 0, kFragments);
     }
 
     template <int kFragments> DEVICE void load(int64_t tile, int slice, AccFragment (&x)[kFragments]) const {
@@ -31,7 +34,19 @@ struct Sums {
         }
     }
 
+    // Adds the fragments from `begin` to `end`, unless `to`, from of_slice, is null. A long run of atomics stalls the
+    // warp, so main loops add a part after each GEMM. The branch keeps ptxas from putting the parts together again.
+    template <int kFragments>
+    static DEVICE void add_part(Float4 *to, const AccFragment (&x)[kFragments], int begin, int end) {
+        if (warp_any(to != nullptr)) add_fragments(to, x, begin, end);
+    }
+
   private:
+    static DEVICE void add_fragments(Float4 *to, const AccFragment *x, int begin, int end) {
+        unrolled_for (int n = 2 * begin; n < 2 * end; n++)
+            reduce_add_4(to + n * kWarpgroupThreads, x[n / 2].values + n % 2 * 4);
+    }
+
     DEVICE Float4 *of_thread(int64_t tile, int tile_width, int fragment) const {
         return values + tile * (kWgmmaRows * tile_width / 4) + threadIdx.x % kWarpgroupThreads +
                2 * fragment * kWarpgroupThreads;
@@ -43,14 +58,22 @@ struct Sums {
 struct Params : BackwardParams {
     int32_t cta_heads;
     ak_divisor group_parts;
-    Sums dq;     // its tiles are numbered as those of lse_delta
-    Sums dk, dv; // only where a group has several parts; see key_sums_tile
+    Sums dq;                   // its tiles are numbered as those of lse_delta
+    Sums dk, dv;               // only where a group has several parts; see key_sums_tile
+    int32_t prefetch_distance; // in CTAs
     bool has_band_mask;
     bool has_band_mask_and_bias;
     bool needs_general_softmax; // for softcap, ALiBi or an irregular dropout
     CUtensorMap q, k, v, dout;
 
-    DEVICE int kv_head(int scheduled_head) const { return ak_divide(scheduled_head, group_parts); }
+    // False for a CTA that has no work. Under a causal mask the first keys have the most, and the scheduler begins with
+    // the last.
+    DEVICE bool locate(uint32_t cta, WorkTile &work) const {
+        if (!scheduler.locate(scheduled, gridDim.x - 1 - cta, work)) return false;
+        work.sequence = ak_sequence_at(&problem.forward, work.sequence.index);
+        work.kv_head = ak_divide(work.head, group_parts);
+        return true;
+    }
 
     // The sums of dK and dV are [the scheduler's token tile][KV head][64 keys of that tile].
     DEVICE int64_t key_sums_tile(const WorkTile &work, int key_tile) const {

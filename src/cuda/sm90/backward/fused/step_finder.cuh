@@ -1,5 +1,5 @@
-// Finds the fused backward kernel's steps, and lists their query tiles in smem for the loader. One warp of the first
-// warpgroup does this between its GEMMs.
+// Finds the fused backward kernel's steps, and lists their query tiles in smem. The CTA's first warp does this between
+// its GEMMs. It lists a tile in each lane at once, so most steps find theirs there already.
 #pragma once
 
 #include "cuda/sm90/backward/fused/config.cuh"
@@ -8,34 +8,53 @@ namespace ak::sm90::fused {
 
 template <typename Config> class StepFinder {
   public:
-    DEVICE explicit StepFinder(const Params &params)
-        : params(params), tiles(params, work().sequence, work().head, params.cta_heads, work().token) {}
+    const Params &params;
 
-    // Lists step n, which is the next, or says that there is none.
-    DEVICE void find(uint32_t n) {
+    // Lists the steps that the stages hold, and the one after them.
+    DEVICE void start() const {
+        const WorkTile &work = Config::smem().work;
+        list(Config::kStages, {params, work.sequence, work.head, params.cta_heads, work.token}, 0);
+    }
+
+    DEVICE void find(uint32_t n) const {
         auto &smem = Config::smem();
-        QueryOrigin origin = smem.origin;
-        rolled_for (int i = 0; i < Config::kStepTiles; i++) {
-            // As a short tile of no queries, a step's second gets rows of zeros.
-            QueryTile found = {i > 0 ? kShortTile : 0, kNoTile, 0, origin.length};
-            tiles.tile = {tiles.tile.head, 0, tiles.tile.key}; // or the last tile would be kept in registers
-            if (tiles.advance(params, work().sequence)) found = describe(tiles.tile, origin);
-            if (lane_id() == 0) smem.tiles_of(n)[i] = found;
-        }
+        if (warp_any(!includes(smem.listed_tiles, n))) list(n, smem.iterator, smem.listed_tiles);
     }
 
   private:
-    const Params &params;
-    ScoreTileIterator<Config> tiles;
+    static DEVICE bool includes(uint32_t tiles, uint32_t step) { return tiles >= (step + 1) * Config::kStepTiles; }
 
-    static DEVICE const WorkTile &work() { return Config::smem().work; }
+    // Goes on at least to step n.
+    DEVICE void list(uint32_t n, ScoreTileIterator<Config> tiles, uint32_t listed) const {
+        auto &smem = Config::smem();
+        do {
+            bool has_more = tiles.advance_lanes(params, smem.work.sequence);
+            bool lists = !has_more || tiles.tile.flags;
+            uint32_t lanes = ballot(lists);
+            uint32_t i = listed + __popc(lanes & ((1u << lane_id()) - 1));
+            if (lists) smem.tiles[i % kListedTiles] = has_more ? describe(tiles.tile) : past_the_end(i);
+            listed += __popc(lanes);
+        } while (warp_any(!includes(listed, n)));
 
-    DEVICE QueryTile describe(ScoreTile tile, QueryOrigin origin) const {
+        sync_warp();
+        if (lane_id() == 0) {
+            smem.iterator = tiles;
+            smem.listed_tiles = listed;
+        }
+    }
+
+    DEVICE QueryTile describe(ScoreTile tile) const {
         const ak_attention &p = params.problem.forward;
+        QueryOrigin origin = Config::smem().origin;
         int number = origin.first_tile + tile.query / kTileQueries * p.q_heads + tile.head;
         // TMA itself gives zeros past the end of the tensor.
         bool is_short = origin.length - tile.query < kTileQueries && origin.start + origin.length < p.queries.tokens;
         return {tile.flags | (is_short ? kShortTile : 0), number, tile.head, tile.query};
+    }
+
+    // As a short tile of no queries, a step's second gets rows of zeros.
+    static DEVICE QueryTile past_the_end(uint32_t i) {
+        return {i % Config::kStepTiles ? kShortTile : 0, kNoTile, 0, Config::smem().origin.length};
     }
 };
 

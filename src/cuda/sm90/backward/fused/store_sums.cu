@@ -11,7 +11,8 @@ template <Gradient kGradient> using StoreConfig = BackwardConfig<WgmmaGemms<bf16
 template <Gradient kGradient>
 DEVICE void store_sums(const Params &params, const Sums &sums, int64_t tile, const ak_sequence &sequence, float scale,
                        const ak_gradient &gradient, int size, int head, int token) {
-    if (blockIdx.y * kNarrowHead >= size) return;
+    const ak_extent &extent = kGradient == Gradient::kDQ ? sequence.q : sequence.kv;
+    if (blockIdx.y * kNarrowHead >= size || 16 * warp_id() >= extent.padded_length - token) return;
     typename StoreConfig<kGradient>::Accumulator accumulator;
     sums.load(tile, blockIdx.y, accumulator);
     store_gradient<StoreConfig<kGradient>>(params, sequence, accumulator, scale, gradient, size, head, token);

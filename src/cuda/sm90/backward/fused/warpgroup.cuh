@@ -13,7 +13,7 @@ enum StepKind { kNoStep, kPlainStep, kOtherStep };
 template <typename Config> class Warpgroup {
   public:
     DEVICE Warpgroup(const Params &params, int warp)
-        : params(params), p(params.problem.forward), index(warp / kBackwardWarps), warp(warp), finder(params) {}
+        : params(params), p(params.problem.forward), index(warp / kBackwardWarps), warp(warp) {}
 
   protected:
     using T = typename Config::T;
@@ -25,7 +25,6 @@ template <typename Config> class Warpgroup {
     typename Config::Smem &smem = Config::smem();
     int index;
     int warp; // of the CTA
-    StepFinder<Config> finder;
     float scale = score_scale(p, sequence(), smem.work.kv_head);
     float v_scale = value_scale(p, sequence(), smem.work.kv_head);
 
@@ -40,20 +39,23 @@ template <typename Config> class Warpgroup {
     // For wgmma's descriptors, which would otherwise be kept in registers through the main loop.
     static DEVICE int uniform(int x) { return shfl(opaque(x), 0); }
 
-    // The second warpgroup, which is the last to read a stage, loads step n into it. A warp of the first finds the next
-    // step, so that both are delayed alike. A barrier must come between two calls.
+    static DEVICE uint32_t opaque_thread() { return opaque(static_cast<int>(threadIdx.x)); }
+
+    // The second warpgroup, which is the last to read a stage, loads step n into it. The first prefetches that step's
+    // bias, and finds the next step. A barrier must come between two calls.
     DEVICE void look_ahead(uint32_t n) {
-        if (index == 1)
-            Loader<Config>{params, warp % kBackwardWarps}.load_step(n);
-        else if (warp == 0)
-            finder.find(n + 1);
+        Loader<Config> loader = {params, warp % kBackwardWarps};
+        if (index == 1) return loader.load_step(n);
+        if (params.has_band_mask_and_bias) loader.prefetch_bias(n);
+        if (warp == 0) StepFinder<Config>{params}.find(n + 1);
     }
 
     // Fills the stages, and waits for K and V.
     DEVICE void start_loading() {
-        rolled_for (int n = -1; n < Config::kStages; n++) {
-            __syncthreads();
-            if (n >= 0 || index == 0) look_ahead(n);
+        if (index == 1) {
+            rolled_for (int n = 0; n < Config::kStages; n++) Loader<Config>{params, warp % kBackwardWarps}.load_step(n);
+            if (warp == kBackwardWarps) prefetch_later_cta<Config>(params);
+            sync_warp();
         }
         smem.kv_full.wait(0);
         int end = (key_tile() + 1) * kWgmmaRows;
@@ -70,16 +72,17 @@ template <typename Config> class Warpgroup {
     // end.
     DEVICE StepKind wait_for_step(uint32_t n) {
         int stage = n % Config::kStages;
-        smem.full[stage].wait(n / Config::kStages % 2);
         int first_flags = smem.tiles_of(n)[0].flags;
         int all_flags = 0;
         bool is_plain = !params.needs_general_softmax && !p.dropout.threshold;
         unrolled_for (int i = 0; i < Config::kStepTiles; i++) {
             int flags = smem.tiles_of(n)[i].flags;
             all_flags |= flags;
-            is_plain &= (own_flags(flags) == AK_TILE_VISIBLE) & !smem.lse_delta[stage][i].has_huge_lse();
+            is_plain &= own_flags(flags) == AK_TILE_VISIBLE;
         }
-        if (warp_any(all_flags & kShortTile)) {
+        smem.full[stage].wait(n / Config::kStages % 2);
+        unrolled_for (const auto &rows : smem.lse_delta[stage]) is_plain &= !rows.has_huge_lse();
+        if (warp_any(first_flags && all_flags & kShortTile)) {
             if (index == 0) zero_missing_queries(n);
             // Warpgroups that take turns need not meet, since the first reads the zeros first.
             if constexpr (Config::kIsWide)
@@ -146,11 +149,11 @@ template <typename Config> class Warpgroup {
         if (needs_mask) softmax.mask_band(S, dP);
     }
 
-    // The warp's fragment of P^T or dS^T whose columns begin at `query`.
+    // The warp's fragment of P^T or dS^T whose columns begin at `query`. `thread` is from opaque_thread().
     template <typename Tile>
-    DEVICE void store_scores(Tile &to, int query, const OperandFragment &fragment, int lane) const {
-        int row = 16 * (Config::kKeyTiles > 1 ? warp_id() : Config::warp()) + lane % 16;
-        stmatrix_x4(to.at(row, query + lane / 16 * 8), fragment.pairs);
+    DEVICE void store_scores(Tile &to, int query, const OperandFragment &fragment, uint32_t thread) const {
+        uint32_t row = thread / kWarpSize % (Config::kCtaKeys / 16) * 16 + thread % 16;
+        stmatrix_x4(to.at(row, query + thread / 16 % 2 * 8), fragment.pairs);
     }
 
     // dV += P^T dO, or dK += dS^T Q, for the step's queries from `first_query` on.

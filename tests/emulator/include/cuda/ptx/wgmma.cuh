@@ -27,6 +27,9 @@ template <typename T, int kFragments> struct Wgmma {
 using emulator::wgmma_commit;
 template <int kPending, int kFragments> void wgmma_wait(AccFragment (&)[kFragments]) { emulator::wgmma_wait(kPending); }
 
+inline char *constant_smem() { return dynamic_smem(); }
+inline void check_constant_smem() {}
+
 inline void wgmma_fence() {}
 template <int kFragments> void fence_accumulators(AccFragment (&)[kFragments]) {}
 inline void fence_operand(OperandFragment &) {}
