@@ -112,6 +112,7 @@ struct Head128Options : DefaultTile {
 struct Head128ScoreMods : Serving<DefaultTile> {
     static constexpr int kHeadSize = 128, kValueSize = 128;
     static constexpr int kQStages = 1;
+    static constexpr int kEarlyFragments = 4;
     static constexpr bool kScoreMods = true;
 };
 
@@ -151,7 +152,7 @@ struct Head256ScoreMods : Serving<Head256> {
 
 template <int kSize> struct Fp8Head : DefaultTile {
     static constexpr int kHeadSize = kSize, kValueSize = kSize;
-    static constexpr int kKvStages = 3;
+    static constexpr int kKvStages = 4;
     static constexpr bool kFp8 = true;
 };
 
@@ -162,10 +163,9 @@ template <int kTileM, int kTileN> struct BiasStages {
     Pipeline<kBiasStages> bias_pipeline;
 };
 
-// What each thread of Fp8Consumer holds of the runs before the current one.
+// Each of Fp8Consumer's threads' O, over the runs before the current one.
 template <int kThreads, int kValueSize> struct Fp8Totals {
-    float4 totals[kValueSize / 8][kThreads]; // O
-    float4 total_states[kThreads];           // both rows' row_max, and then their row_sum
+    float4 totals[kValueSize / 8][kThreads];
 };
 
 struct NoBiasStages {};

@@ -30,7 +30,7 @@ DEVICE void apply_dropout(OperandFragment (&probabilities)[kFragments], const At
     uint32_t for_lane[kQuad] = {}; // the last call's bits lie at the top of each half
     rolled_for (int round = 0; round < kRounds; round++) {
         unrolled_for (ak_philox_words &counter : counters) {
-            ak_philox_words random = ak_philox(counter, seed);
+            ak_philox_words random = philox(counter, seed);
             counter.x += kQuad;
             const uint32_t words[kQuad] = {random.x, random.y, random.z, random.w};
             unrolled_for (int t = 0; t < kQuad; t++)

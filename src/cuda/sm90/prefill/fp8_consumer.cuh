@@ -1,11 +1,10 @@
 // A consumer warpgroup whose two GEMMs take e4m3 operands. Its steps are those of consumer.cuh, with two differences:
 //
-// - e4m3 has a narrow range. So row_max is kept just where the largest P is 48, and moves before P passes 448,
-// and every step finds its maximum.
+// - e4m3 has a narrow range. So row_max is put just where the largest P is 48, and moves when a P reaches 448.
 // - The tensor cores' fp8 sums have only about 14 bits. So O stays in their accumulators for only one run of kRunSteps,
 //   and is then merged into f32 totals in smem. Each run has a softmax of its own, as a split of the keys has.
 //
-// The GEMMs take half as long, so the warpgroups take turns at the exponentials instead.
+// The GEMMs take half as long as the softmax, so the warpgroups need not take turns at them.
 #pragma once
 
 #include "cuda/sm90/prefill/config.cuh"
@@ -18,7 +17,7 @@ template <typename Config> class Fp8Consumer {
   public:
     // `warp` counts from the first consumer warp.
     DEVICE Fp8Consumer(const PrefillParams &params, typename Config::Smem &smem, int warp)
-        : params(params), smem(smem), ping_pong{warp / kWarpsPerWarpgroup} {}
+        : params(params), smem(smem), warpgroup(warp / kWarpsPerWarpgroup) {}
 
     DEVICE void run() {
         // K(n) follows step n, so waiting for it is enough. The K loader ends with an empty item.
@@ -26,9 +25,8 @@ template <typename Config> class Fp8Consumer {
         uint32_t flags = smem.step(0).flags;
         if (flags & kNoMoreSteps) return;
         smem.q_pipeline.consumer_wait(0);
-        if (ping_pong.is_last()) ping_pong.pass_turn(); // warpgroup 0 goes first
         uint32_t n = 0;
-        for (; !(flags & kNoMoreSteps); n++) {
+        while (true) {
             // S(n) = Q K^T, and O += P(n-1) V. What need not come before them is done while they run.
             wgmma_fence();
             issue_qk(n);
@@ -36,25 +34,28 @@ template <typename Config> class Fp8Consumer {
             smem.v_pipeline.consumer_wait_with(n, smem.k_pipeline, n + 1);
             uint32_t next_flags = smem.step(n + 1).flags;
 
-            wgmma_wait<1>(scores);
+            wgmma_wait<1>(scores); // P V runs on
             smem.k_pipeline.consumer_release(n);
             bool starts_run = flags & kFirstStep || run_steps == kRunSteps;
             run_steps = starts_run ? 1 : run_steps + 1;
-            if (flags & kPositionMask || !(scale > kMinDeferredScale) || starts_run) prepare_scores(n, flags);
-            float lane_max[kRows];
-            find_lane_max(scores, lane_max);
-            if (must_move(lane_max) || starts_run) move_row_max(n, flags, lane_max, starts_run);
-            wgmma_wait<0>(out); // P V reads `probabilities`
-            smem.v_pipeline.consumer_release_if(n > 0, n - 1);
-            ping_pong.wait_turn();
-            round_probabilities();
-            if (!ping_pong.is_last() || !(next_flags & kNoMoreSteps)) ping_pong.pass_turn();
-            smem.step_pipeline.consumer_release_if(n > 0, n - 1); // only now, since the epilogue reads its work tile
-            if (flags & kLastStep) {
-                smem.q_pipeline.consumer_release(q_item++);
-                if (next_flags & kFirstStep) smem.q_pipeline.consumer_wait(q_item);
+
+            // P(n) = exp(S(n) - row_max). Either path waits for P V.
+            bool is_prepared = !(flags & (kFirstStep | kPositionMask)) && scale > kMinDeferredScale;
+            if (!is_prepared || starts_run || !try_softmax_without_max()) {
+                if (!is_prepared) prepare_scores(n, flags);
+                softmax_with_max(n, flags, starts_run);
             }
+            smem.v_pipeline.consumer_release_if(n > 0, n - 1);
+            smem.step_pipeline.consumer_release_if(n > 0, n - 1); // only now, since the epilogue reads its work tile
+
+            n++;
             flags = next_flags;
+            if (flags & (kFirstStep | kNoMoreSteps)) {
+                smem.q_pipeline.consumer_release(q_item);
+                if (flags & kNoMoreSteps) break;
+                q_item++;
+                smem.q_pipeline.consumer_wait(q_item);
+            }
         }
 
         // The last P V, and the last work tile's epilogue.
@@ -71,21 +72,22 @@ template <typename Config> class Fp8Consumer {
     static constexpr int kRunSteps = 16;
     // The largest P after a move is 48, which e4m3 holds exactly. Rounding a huge row_max raises that to e^4 at most.
     static constexpr float kLogTargetP = 3.8712f;
-    static constexpr float kLogMaxP = 6.1f; // just under ln(448)
 
     const PrefillParams &params;
     typename Config::Smem &smem;
-    PingPong<Config::kConsumers> ping_pong;
+    int warpgroup;       // among the consumers
     uint32_t q_item = 0; // how many work tiles this CTA took before the current one
     int run_steps = 0;   // so far
     bool has_totals = false;
     float scale = 1;  // of the work tile's scores
     float factor = 1; // what is left of it for the exponent
 
-    OperandFragment probabilities[kKeyFragments / 2] = {}; // P, of 32 keys each
-    AccFragment scores[kKeyFragments];                     // S
-    AccFragment out[kValueFragments] = {};                 // O, of the current run
+    using Probabilities = OperandFragment[kKeyFragments / 2]; // of 32 keys each
+    Probabilities probabilities = {};                         // P
+    AccFragment scores[kKeyFragments];                        // S
+    AccFragment out[kValueFragments] = {};                    // O, of the current run
     OnlineSoftmax softmax;
+    OnlineSoftmax total_softmax; // that of the runs before
 
     static DEVICE int first_row() { return 16 * (warp_id() - kWarpsPerWarpgroup); }
 
@@ -96,8 +98,8 @@ template <typename Config> class Fp8Consumer {
         const auto &k = smem.k[smem.k_pipeline.stage(n)];
         const auto &q = smem.q[smem.q_pipeline.stage(q_item)];
         unrolled_for (int d = 0; d < Config::kHeadColumns; d += 16) {
-            Wgmma<e4m3, kKeyFragments>::template issue<kTransposed>(
-                scores, q.descriptor(ping_pong.warpgroup * kWgmmaRows, d), k.descriptor(0, d), d > 0);
+            Wgmma<e4m3, kKeyFragments>::template issue<kTransposed>(scores, q.descriptor(warpgroup * kWgmmaRows, d),
+                                                                    k.descriptor(0, d), d > 0);
         }
         wgmma_commit();
     }
@@ -128,39 +130,53 @@ template <typename Config> class Fp8Consumer {
         score_mod.template apply<false>(scores, flags & kPositionMask, [] {});
     }
 
-    // Whether some P would pass e4m3's largest number. It may where row_max is huge or still -inf.
-    DEVICE bool must_move(const float (&lane_max)[kRows]) const {
-        bool fits = true;
-        unrolled_for (int r = 0; r < kRows; r++) {
-            float row_max = softmax.row_max[r];
-            fits &= fmaf(lane_max[r], factor, -row_max) <= kLogMaxP && fabsf(row_max) <= kMaxFusedScore;
-        }
-        return warp_any(!fits);
+    // It bets that no P reaches 448, and skips the maximum. A lost bet returns false, with S still in its registers.
+    DEVICE bool try_softmax_without_max() {
+        Probabilities rounded;
+        TileExp exp = softmax.tile_exp({factor});
+        round_probabilities(rounded, exp);
+        if (warp_any(has_saturated(rounded))) return false;
+        softmax.add(exp);
+        wgmma_wait<0>(out); // P V reads `probabilities`
+        unrolled_for (int j = 0; j < kKeyFragments / 2; j++) probabilities[j] = rounded[j];
+        return true;
     }
 
-    // At the start of a run, O still belongs to the one before.
-    DEVICE void move_row_max(uint32_t n, uint32_t flags, const float (&lane_max)[kRows], bool starts_run) {
+    // P is not negative, and 448 is the byte 0x7e. Adding 2 takes only that and NaN to the sign bit.
+    static DEVICE bool has_saturated(const Probabilities &rounded) {
+        uint32_t signs = 0;
+        unrolled_for (const OperandFragment &fragment : rounded) {
+            unrolled_for (uint32_t four : fragment.pairs) signs |= four + 0x02020202;
+        }
+        return signs & 0x80808080;
+    }
+
+    // For any step. At the start of a run, O still belongs to the one before.
+    DEVICE void softmax_with_max(uint32_t n, uint32_t flags, bool starts_run) {
+        float wanted[kRows];
+        find_lane_max(scores, wanted);
+        unrolled_for (float &max : wanted) max = rounded_product(reduce_max(max), factor) - kLogTargetP;
+
         wgmma_wait<0>(out);
         if (starts_run) {
             if (n > 0) end_run(n - 1, flags & kFirstStep);
             softmax = {};
         }
-        float wanted[kRows];
-        unrolled_for (int r = 0; r < kRows; r++)
-            wanted[r] = rounded_product(reduce_max(lane_max[r]), factor) - kLogTargetP;
         softmax.move_row_max(wanted, 0).apply(out);
         softmax.subtract_huge_row_max(scores, {factor});
+        constexpr float kAlreadySubtracted = 0;
+        TileExp exp = softmax.fused_exp({factor}, kAlreadySubtracted);
+        round_probabilities(probabilities, exp);
+        softmax.add(exp);
     }
 
-    DEVICE void round_probabilities() {
-        TileExp exp = softmax.fused_exp({factor}, 0);
+    DEVICE void round_probabilities(Probabilities &rounded, TileExp &exp) const {
         unrolled_for (int j = 0; j < kKeyFragments; j++) {
             AccFragment fragment = exp(scores[j]);
             unrolled_for (int r = 0; r < kRows; r++)
-                probabilities[j / 2].pairs[j % 2 * 2 + r] =
+                rounded[j / 2].pairs[j % 2 * 2 + r] =
                     pack_e4m3(fragment(r, 0), fragment(r, 1), fragment(r, 2), fragment(r, 3));
         }
-        softmax.add(exp);
     }
 
     // ---- The end of a run ----
@@ -180,7 +196,7 @@ template <typename Config> class Fp8Consumer {
             store_output(out, softmax, params, work, first_row(), kFirstChannel, kAligned, kWhole);
             return;
         }
-        smem.total_states[thread] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0], softmax.row_sum[1]};
+        total_softmax = softmax;
         unrolled_for (int d = 0; d < kValueFragments; d++) {
             const AccFragment &x = out[d];
             unrolled_for (int half = 0; half < 2; half++) {
@@ -192,15 +208,14 @@ template <typename Config> class Fp8Consumer {
 
     // Adds the earlier runs to O and to the softmax.
     DEVICE void merge_totals(uint32_t thread) {
-        float4 state = smem.total_states[thread];
         float of_run[kRows], of_totals[kRows];
         unrolled_for (int r = 0; r < kRows; r++) {
-            float total_max = r ? state.y : state.x;
+            float total_max = total_softmax.row_max[r];
             float max = fmaxf(softmax.row_max[r], total_max);
             of_run[r] = ak_rescale_factor(softmax.row_max[r], max);
             of_totals[r] = ak_rescale_factor(total_max, max);
             softmax.row_max[r] = max;
-            softmax.row_sum[r] = softmax.row_sum[r] * of_run[r] + (r ? state.w : state.z) * of_totals[r];
+            softmax.row_sum[r] = softmax.row_sum[r] * of_run[r] + total_softmax.row_sum[r] * of_totals[r];
         }
         unrolled_for (int d = 0; d < kValueFragments; d++) {
             unrolled_for (int half = 0; half < 2; half++) {

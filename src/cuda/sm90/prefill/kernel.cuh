@@ -52,19 +52,29 @@ template <typename Smem, typename Load> DEVICE void follow_steps(Smem &smem, Loa
     }
 }
 
+// At the start all CTAs wait for memory together, and the Q of step n would delay their first K and V. So unless it is
+// needed soon, it waits until step 0 is released. Any step past the ring's first round has waited for that already.
+template <typename Config> DEVICE void hold_back_second_q(typename Config::Smem &smem, uint32_t n) {
+    constexpr uint32_t kSoon = 4;
+    if (n >= kSoon && n < Config::kStepStages) smem.step_pipeline.producer_acquire(Config::kStepStages);
+}
+
 template <typename Config> DEVICE void run_q_loader(const PrefillParams &params, typename Config::Smem &smem) {
     TmaLoader<Config::kTileM, Config::kQStages> loader = {params, smem.q_pipeline, reinterpret_cast<char *>(smem.q),
                                                           Config::kHeadBlocks};
     uint32_t q_item = 0;
     [[maybe_unused]] uint32_t bias_item = 0;
     prefetch_tma_descriptor(params.q);
-    follow_steps(smem, [&](uint32_t, const Step &step) {
+    follow_steps(smem, [&](uint32_t n, const Step &step) {
         if constexpr (Config::kScoreMods) {
             TmaLoader<Config::kTileM, Config::Smem::kBiasStages> bias_loader = {
                 params, smem.bias_pipeline, reinterpret_cast<char *>(smem.bias), Config::kTileN / kSwizzleColumns};
             if (has_bias_tile(params, step.flags)) bias_loader.load_bias(bias_item++, params.bias, step);
         }
-        if (step.flags & kFirstStep) loader.load_q(q_item++, params.q, step.work);
+        if (step.flags & kFirstStep) {
+            if (q_item == 1) hold_back_second_q<Config>(smem, n);
+            loader.load_q(q_item++, params.q, step.work);
+        }
         // This warp has time to spare, and runs ahead of the other two.
         if constexpr (Config::kAllOptions && Config::kServes) {
             const ak_attention &p = params.problem;
@@ -123,7 +133,8 @@ DEVICE void run_transposed_v_loader(const PrefillParams &params, typename Config
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     prefill_kernel(GRID_CONSTANT PrefillParams params) {
-    auto &smem = *reinterpret_cast<typename Config::Smem *>(dynamic_smem());
+    check_constant_smem();
+    auto &smem = *reinterpret_cast<typename Config::Smem *>(constant_smem());
     int warp = shfl(warp_id(), 0); // tells the compiler that all lanes agree
 
     if (threadIdx.x == 0) {

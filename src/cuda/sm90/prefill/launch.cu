@@ -2,6 +2,7 @@
 #include "cuda/vendor.cuh"
 
 #include "cuda/sm90/prefill/launch.cuh"
+#include "cuda/sm90/sections.cuh"
 
 namespace ak::sm90 {
 namespace {
@@ -35,9 +36,8 @@ bool is_ggml_mask(const ak_attention &p) {
 
 // With batch_invariant, paging must not choose between kernels that round differently.
 bool has_small_blocks(const ak_attention &p) {
-    constexpr int kUsualTile = 128;
     int64_t kv_block = int64_t{p.layout.block_bits.value} * AK_KEYS_PER_LAYOUT_BIT;
-    return !p.batch_invariant && (p.layout.q_block.value % kUsualTile || kv_block % kUsualTile);
+    return !p.batch_invariant && (p.layout.q_block.value % kUsualTileKeys || kv_block % kUsualTileKeys);
 }
 
 // Whether GatherLoader can convert these rows.
@@ -226,7 +226,7 @@ ak_status HopperPrefill::launch_prefill(const ak_call &call, const AttentionPara
     if (score_mods && p.bias.data) AK_TRY(encode_bias(params.bias, p, params.scheduler, call.error));
     if (!params.plan.queues && schedules_dynamically(device, p, params.scheduler)) {
         // Any sections come out even now. In smaller ones, fewer queries push K and V out of L2 between their uses.
-        params.scheduler = TileScheduler::of(p, tile_rows, device.l2_bytes / 4);
+        params.scheduler = with_small_sections(device, p, tile_rows, device.l2_bytes / 4);
         params.tile_counter = reinterpret_cast<uint32_t *>(call.workspace);
         AK_TRY(zero_async(call, params.tile_counter, kCounterBytes));
     }
