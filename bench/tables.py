@@ -242,20 +242,18 @@ def _cpu_shapes(results: Results) -> str:
     return _markdown(["Call", "Case", "ms", "GFLOP/s", "Share"], rows)
 
 
-def _by_isa(
-    results: Results, run: str, title: str, cases: dict[str, str], isas: tuple[str, str] = ("avx512", "avx2")
-) -> str:
-    """Sets a run on the first ISA beside one that was capped at the second."""
-    names = {"amx": "AMX", "avx512": "AVX-512", "avx2": "AVX2"}
+def _by_isa(results: Results, run: str, title: str, cases: dict[str, str], cap: str = "avx2") -> str:
+    """Sets a run on the CPU's best ISA beside one that was capped."""
+    names = {"avx512": "AVX-512", "avx2": "AVX2"}
 
     def cells(own: Row, capped: Row) -> list[str]:
         return [_figure(own["median_ms"]), _figure(capped["median_ms"])]
 
     rows = [
-        _two_runs([label, f"`{case}`"], results.row(run, case), results.row(f"{run}-{isas[1]}", case), cells)
+        _two_runs([label, f"`{case}`"], results.row(run, case), results.row(f"{run}-{cap}", case), cells)
         for label, case in cases.items()
     ]
-    return _markdown([title, "Case", *(f"{names[isa]}, ms" for isa in isas)], rows)
+    return _markdown([title, "Case", "Best ISA, ms", f"{names[cap]}, ms"], rows)
 
 
 def _scaling(results: Results) -> str:
@@ -366,7 +364,7 @@ def all_tables(results: Results) -> dict[str, str]:
         "cpu-many-threads": _comparison(results, "cpu-peers-many-threads", suites.MANY_THREAD_CASES, "ms"),
         "cpu-caches": _by_isa(results, "cpu-caches", "Cache", suites.CPU_CACHES),
         "cpu-decodes": _by_isa(results, "cpu-decodes", "Call", suites.CPU_DECODES),
-        "cpu-amx-decodes": _by_isa(results, "cpu-amx-decodes", "Call", suites.CPU_AMX_DECODES, ("amx", "avx512")),
+        "cpu-amx-decodes": _by_isa(results, "cpu-amx-decodes", "Call", suites.CPU_AMX_DECODES, "avx512"),
         "cpu-lists": _cpu_lists(results, "cpu-lists"),
         "cpu-lists-xeon": _cpu_lists(results, "cpu-lists-xeon"),
         "cpu-shapes": _cpu_shapes(results),
