@@ -44,6 +44,7 @@ static const char help[] =
     "  --softcap X\n"
     "  --dropout P\n"
     "  --backward        time the backward pass\n"
+    "  --reproducible    the same, with sums in a fixed order\n"
     "  --causal  --causal-bias  --alibi  --head-major  --batch-invariant\n";
 
 static _Noreturn void refuse(const char *flag, const char *expected) {
@@ -128,6 +129,7 @@ enum flag {
     FLAG_SOFTCAP,
     FLAG_DROPOUT,
     FLAG_BACKWARD,
+    FLAG_REPRODUCIBLE,
     FLAG_CAUSAL,
     FLAG_CAUSAL_BIAS,
     FLAG_ALIBI,
@@ -168,6 +170,7 @@ static const struct option flags[] = {
     WITH_VALUE("softcap", FLAG_SOFTCAP),
     WITH_VALUE("dropout", FLAG_DROPOUT),
     SWITCH("backward", FLAG_BACKWARD),
+    SWITCH("reproducible", FLAG_REPRODUCIBLE),
     SWITCH("causal", FLAG_CAUSAL),
     SWITCH("causal-bias", FLAG_CAUSAL_BIAS),
     SWITCH("alibi", FLAG_ALIBI),
@@ -225,6 +228,10 @@ static void apply(options *o, int which, const char *flag) {
     case FLAG_SOFTCAP: s->softcap = (float)positive_number(flag); break;
     case FLAG_DROPOUT: s->dropout = (float)positive_number(flag); break;
     case FLAG_BACKWARD: s->backward = true; break;
+    case FLAG_REPRODUCIBLE:
+        s->backward = true;
+        s->reproducible = true;
+        break;
     case FLAG_CAUSAL: s->features |= CAUSAL; break;
     case FLAG_CAUSAL_BIAS: s->features |= CAUSAL_BIAS; break;
     case FLAG_ALIBI: s->features |= ALIBI; break;

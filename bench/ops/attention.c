@@ -105,6 +105,7 @@ static void print_json(const void *given) {
     printf(", \"splash\": %s, \"document\": %d, \"block_size\": %d, \"block_percent\": %d", json_flag(s->splash_window),
            s->document, s->q_block, s->block_percent);
     printf(", \"dropout\": %g, \"backward\": %s", s->dropout, json_flag(s->backward));
+    printf(", \"reproducible\": %s", json_flag(s->reproducible));
     printf(", \"bias\": %s, \"scattered_keys\": %d", json_of_bias[s->model_bias], s->scattered_keys);
     printf(", \"listed_keys\": %d, \"global_keys\": %d, \"blocks_per_row\": %d", s->listed_keys, s->global_keys,
            s->blocks_per_row);

@@ -195,6 +195,7 @@ static ak_tensor make_dbias(builder *m) {
 static void add_gradients(builder *m, bool with_dlse) {
     ak_attention_args *a = &m->args;
     ak_gradient_args *g = arena_gradients(m->arena);
+    g->reproducible = m->s.reproducible;
     g->dout = make_gradient_of(m, &a->out);
     g->dq = make_gradient_of(m, &a->q);
     g->dk = make_gradient_of(m, &a->k);

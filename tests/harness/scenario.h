@@ -75,7 +75,8 @@ typedef struct scenario {
     enum layout_heads layout_heads;
     enum model_bias model_bias;
     float dropout;
-    bool backward; // the call has gradients
+    bool backward;     // the call has gradients
+    bool reproducible; // whose bits may not vary between runs
 } scenario;
 
 // The fields that the tables of cases give as columns.

@@ -194,10 +194,10 @@ static void reproducible_gives_the_same_bits(void **state) {
                   .head_size = 32,
                   .features = CAUSAL | BIAS | SINKS | F32_OUT,
                   .type = has_fused_kernel ? AK_BF16 : AK_F32,
-                  .backward = true};
+                  .backward = true,
+                  .reproducible = true};
     for (int n = 0; n < 2; n++) {
         ak_attention_args a = make_call(&memory, s, 1);
-        ((ak_gradient_args *)a.gradients)->reproducible = 1;
         must(arena_both_passes(&memory, &a));
     }
     int per_call = memory.count / 2;

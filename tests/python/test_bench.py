@@ -36,6 +36,14 @@ def test_one_shape_as_json():
     assert "checking" in done.stderr
 
 
+@pytest.mark.parametrize("flag", ["--backward", "--reproducible"])
+def test_either_flag_times_the_backward_pass(flag):
+    done = bench("--seq", "100", "--heads", "2", "--seconds", "0.01", "--json", flag)
+    (case,) = json.loads(done.stdout)["cases"]
+    assert (case["correct"], case["backward"], case["reproducible"]) == (True, True, flag == "--reproducible")
+    assert case["flops"] == 100 * 100 * 2 * 10 * 128
+
+
 def test_a_case_that_is_overridden_gets_a_warning():
     done = bench("--list-cases", "--case", "ssd*", "--case", "blocks*")
     assert (done.returncode, done.stdout) == (0, bench("--list-cases", "--case", "blocks*").stdout)
