@@ -73,7 +73,6 @@ GGML_CASES = {
     "SSD scan": "ssd-2k",
     "SSD step": "ssd-step",
 }
-AVX2_CASES = ["prefill-2k", "decode-32k-f16"]
 MANY_THREAD_CASES = ["prefill-2k", "prefill-2k-bf16"]
 
 # ---- Cases of attnkit alone, by their heading in a table ----
@@ -223,7 +222,7 @@ def _libxsmm_run(target: str, products: str) -> Run:
 
 
 _CUDA = ["--backend", "cuda"]
-_CPU_ROUNDS = ["--rounds", "7"]
+_CPU_PEERS = [*_cpu(FEW_THREADS), "--rounds", "7", *_select(*CPU_CASES.values())]
 _BRIEFLY = ["--seconds", "0.2"]
 _LONGER = ["--longer", "10"]
 _NO_SPINNING = {"KMP_BLOCKTIME": "5"}  # or PyTorch's idle threads slow attnkit's down
@@ -249,10 +248,10 @@ RUNS = {
     "gpu-delta": Run(False, [*_CUDA, *_select(GPU_DELTA.values())]),
     "gpu-generic": Run(False, [*_CUDA, *_select(["options-none"])], {"ATTNKIT_CUDA_ARCH": "80"}),
     "gpu-longer": Run(False, [*_CUDA, *_LONGER, *_select(GPU_GROWTH_CASES)]),
-    "cpu-peers": Run(True, [*_cpu(FEW_THREADS), *_CPU_ROUNDS, *_select(*CPU_CASES.values())], _NO_SPINNING),
+    "cpu-peers": Run(True, _CPU_PEERS, _NO_SPINNING),
     "cpu-ggml": Run(True, [*_cpu(FEW_THREADS), "--rounds", "5", *_select(GGML_CASES.values())], _NO_SPINNING),
     "cpu-delta": Run(True, [*_cpu(FEW_THREADS), "--rounds", "5", *_select(CPU_DELTA_CASES)], _NO_SPINNING),
-    "cpu-peers-avx2": Run(True, [*_cpu(FEW_THREADS), *_CPU_ROUNDS, *_select(AVX2_CASES)], _NO_SPINNING | _AVX2),
+    "cpu-peers-avx2": Run(True, _CPU_PEERS, _NO_SPINNING | _AVX2),
     "cpu-peers-many-threads": Run(True, [*_cpu(MANY_THREADS), *_select(MANY_THREAD_CASES)], _NO_SPINNING),
     "cpu-alone": Run(False, [*_cpu(FEW_THREADS), *_BRIEFLY, *_select(BLOCK_SHARES.values())]),
     **{

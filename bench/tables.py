@@ -360,7 +360,7 @@ def all_tables(results: Results) -> dict[str, str]:
         "cpu-delta": _comparison(results, "cpu-delta", suites.CPU_DELTA_CASES, "ms"),
         "ggml-summary": _ggml_summary(results),
         "llama-cpp": _llama_cpp(results),
-        "cpu-avx2": _comparison(results, "cpu-peers-avx2", suites.AVX2_CASES, "ms"),
+        "cpu-avx2": _comparison(results, "cpu-peers-avx2", cpu_cases, "ms"),
         "cpu-many-threads": _comparison(results, "cpu-peers-many-threads", suites.MANY_THREAD_CASES, "ms"),
         "cpu-caches": _by_isa(results, "cpu-caches", "Cache", suites.CPU_CACHES),
         "cpu-decodes": _by_isa(results, "cpu-decodes", "Call", suites.CPU_DECODES),
