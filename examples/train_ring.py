@@ -112,13 +112,15 @@ def main() -> None:
     device = torch.device(options.device)
     if device.type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    ring = attnkit.Ring(dist.group.WORLD)
 
     torch.manual_seed(0)  # so that all ranks have the same weights and batches
     model = Model().to(device)
     model_alone = copy.deepcopy(model)
     optimiser = torch.optim.SGD([*model.parameters(), *model_alone.parameters()], lr=0.2)
+
+    # After the optimiser, whose imports would keep an existing group alive. gloo's threads may then abort the exit.
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    ring = attnkit.Ring(dist.group.WORLD)
     for step in range(options.steps):
         batch = make_batch(device)
         optimiser.zero_grad()

@@ -81,6 +81,21 @@ def test_the_example_follows_one_process():
     assert sum(in_ring[-5:]) < 0.75 * sum(in_ring[:5])
 
 
+def test_the_example_leaves_no_thread_of_gloo():
+    """One that outlives the program may abort its exit."""
+    program = """
+import pathlib, runpy, sys
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+print(*(name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+    alone = ON_LOOPBACK | {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    command = [sys.executable, "-c", program, EXAMPLE, "--steps", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=alone)
+    assert done.returncode == 0, done.stderr
+    assert "step 0" in done.stdout
+    assert "gloo" not in done.stdout
+
+
 def test_an_nccl_group_carries_messages(gpu, tmp_path):
     """NCCL refuses two ranks on one GPU, so one rank sends to itself."""
     dist = torch.distributed
