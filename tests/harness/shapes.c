@@ -94,10 +94,10 @@ static void add_layout(address_source *source, const scenario *s, attention_shap
     call->args.layout = &call->layout;
 }
 
-static void add_gradients(address_source *source, attention_shapes *call) {
+static void add_gradients(address_source *source, const scenario *s, attention_shapes *call) {
     const ak_attention_args *args = &call->args;
     ak_gradient_args *gradients = &call->gradients;
-    *gradients = (ak_gradient_args){.struct_size = sizeof *gradients};
+    *gradients = (ak_gradient_args){.struct_size = sizeof *gradients, .reproducible = s->reproducible};
     gradients->dout = dense_like(source, &args->out, args->out.type);
     gradients->dq = dense_like(source, &args->q, args->q.type);
     gradients->dk = dense_like(source, &args->k, args->k.type);
@@ -123,7 +123,7 @@ void make_attention_shapes(attention_shapes *call, scenario s, addresses kind) {
     add_sequences(&source, &s, &call->args);
     add_masks(&source, &s, &call->args);
     if (s.q_block) add_layout(&source, &s, call);
-    if (s.backward) add_gradients(&source, call);
+    if (s.backward) add_gradients(&source, &s, call);
 }
 
 // ---- The scan ----
