@@ -45,7 +45,8 @@ template <typename Enqueue> double best_time(Enqueue enqueue) {
 __global__ void read_all(uint4 *memory) {
     uint32_t folded = 0;
     unrolled_for (int i = 0; i < kLoadsPerThread; i++) {
-        uint4 x = __ldcs(memory + (blockIdx.x * size_t{kLoadsPerThread} + i) * kThreads + threadIdx.x);
+        // A streaming load would replace only its own lines, and leave a call's tensors in L2.
+        uint4 x = memory[(blockIdx.x * size_t{kLoadsPerThread} + i) * kThreads + threadIdx.x];
         folded |= x.x ^ x.y ^ x.z ^ x.w;
     }
     if (folded == 1) memory->x = folded;
