@@ -127,7 +127,7 @@ bool has_only(ak_attention p, Modification modification) {
 // enough of them, and is lost in a long call. The static schedule evens out a few rounds of causal tiles by itself, but
 // takes twice as long if a CTA has to wait for an SM.
 bool schedules_dynamically(const ak_device &device, const ak_attention &p, const TileScheduler &scheduler) {
-    constexpr double kKeysPerCtaInLongCall = 1 << 14; // some 200 microseconds at a head size of 128
+    constexpr double kKeysPerCtaInLongCall = 6144; // 50 to 80 microseconds at a head size of 128
     bool irregular = ak_is_varlen(&p.queries) || ak_is_varlen(&p.keys) || has_tile_flags(p);
     bool is_long = 1.0 * scheduler.work_tiles * p.keys.max_length >= kKeysPerCtaInLongCall * device.processors;
     if (irregular || is_long) return scheduler.work_tiles > device.processors;
