@@ -11,8 +11,9 @@ if(ATTNKIT_HAS_CUDA)
   target_sources(attnkit-bench PRIVATE cuda_machine.cu)
   target_compile_definitions(attnkit-bench PRIVATE HAS_CUDA)
 
-  add_executable(attnkit-bench-beside beside.c options.c waiting_kernel.cu)
-  target_link_libraries(attnkit-bench-beside PRIVATE harness)
+  add_executable(attnkit-bench-beside beside.c cuda_machine.cu ops/attention.c options.c waiting_kernel.cu)
+  target_include_directories(attnkit-bench-beside PRIVATE .)
+  target_link_libraries(attnkit-bench-beside PRIVATE harness attnkit_platform)
 endif()
 
 if(TARGET attnkit_mpi AND ATTNKIT_OS STREQUAL "linux") # it sets its affinity mask

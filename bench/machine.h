@@ -3,6 +3,7 @@
 
 #include <attnkit/attnkit.h>
 #include <stdbool.h>
+#include <stdlib.h>
 
 enum { MIN_RUNS = 3, MAX_RUNS = 500, MAX_COLD_TENSORS = 2 };
 
@@ -30,6 +31,18 @@ static inline bool wants_another_run(const timings *t) {
 static inline void record_run(timings *t, double seconds) {
     t->seconds[t->runs++] = seconds;
     t->spent += seconds;
+}
+
+static inline int ascending(const void *left, const void *right) {
+    double x = *(const double *)left;
+    double y = *(const double *)right;
+    if (x == y) return 0;
+    return x < y ? -1 : 1;
+}
+
+static inline double sort_and_get_median(timings *t) {
+    qsort(t->seconds, (size_t)t->runs, sizeof *t->seconds, ascending);
+    return t->seconds[t->runs / 2];
 }
 
 typedef struct machine {

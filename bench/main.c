@@ -45,13 +45,6 @@ static double limit_for(bench *b, const bench_case *c, const char *kernel) {
     return *peak;
 }
 
-static int ascending(const void *left, const void *right) {
-    double x = *(const double *)left;
-    double y = *(const double *)right;
-    if (x == y) return 0;
-    return x < y ? -1 : 1;
-}
-
 static result run_case(bench *b, const bench_case *c) {
     show_progress("checking", c);
     arena memory = {.context = b->context, .guard_front = true}; // so tensors begin on a page, and are aligned
@@ -61,10 +54,9 @@ static result run_case(bench *b, const bench_case *c) {
         show_progress("timing", c);
         timings times = {.budget = b->options.seconds};
         b->machine.time(b->context, &call, &times);
-        qsort(times.seconds, (size_t)times.runs, sizeof *times.seconds, ascending);
         r.runs = times.runs;
+        r.median_seconds = sort_and_get_median(&times);
         r.best_seconds = times.seconds[0];
-        r.median_seconds = times.seconds[times.runs / 2];
         if (b->machine.time_enqueueing) r.host_seconds = b->machine.time_enqueueing(b->context, &call);
         r.limit = limit_for(b, c, r.kernel);
     }
