@@ -33,54 +33,30 @@ template <typename Config> class Consumer {
 
     DEVICE void run() {
         if (ping_pong.is_last()) ping_pong.pass_turn(); // warpgroup 0 goes first
-        uint32_t n = 0;
-        uint32_t previous_flags = 0;
-        uint32_t flags = smem.wait_for_step(0);
-        for (; !(flags & kNoMoreSteps); n++) {
-            if (flags & kFirstStep) {
-                q_item++;
-                if constexpr (Config::kHasModifier) modifier.start_work_tile(smem.step(n).work);
-                smem.q_pipeline.consumer_wait(q_item);
-            }
-            smem.k_pipeline.consumer_wait(n);
-            fence_gathered_tiles(n);
+        flags = smem.wait_for_step(0);
+        while (true) {
+            bool lost_bet = run_steps_without_max();
 
-            // S(n) = Q K^T, and O += P(n-1) V
-            ping_pong.wait_turn();
-            issue_qk(n);
-            issue_pv(n - 1, previous_flags);
-            ping_pong.pass_turn();
-            uint32_t next_flags = smem.wait_for_step(n + 1);
-
-            wgmma_wait<1>(scores); // P V runs on
-            smem.k_pipeline.consumer_release(n);
-            smem.q_pipeline.consumer_release_if(flags & kLastStep, q_item);
-
-            // P(n) = exp(S(n) - row_max). Either path waits for P V and releases V(n-1).
-            if constexpr (Config::kHasModifier) {
-                softmax_with_score_mods(n, flags);
+            // One step with the maximum, or else the last P V. Both may end a work tile.
+            bool is_done = flags & kNoMoreSteps;
+            OnlineSoftmax previous = softmax;
+            Rescale rescale = {};
+            if (is_done) {
+                issue_last_pv();
             } else {
-                bool only_scaled = !(Config::kAllOptions && params.modifies_all_scores);
-                if constexpr (Config::kHasStepSegments) {
-                    if (flags & kSegmentMask) for_each_element(scores, smem.segments_of(n).mask(first_row()));
+                if (!lost_bet) {
+                    if (flags & kFirstStep) start_work_tile();
+                    start_step();
+                    modify_scores();
                 }
-                bool speculates = !(flags & (kFirstStep | kAllMaskReasons)) && only_scaled;
-                if (!speculates || !try_softmax_without_max(n)) softmax_with_max(n, flags, speculates);
+                rescale = softmax_with_max(lost_bet);
             }
-            smem.step_pipeline.consumer_release_if(n > 0, n - 1); // only now, since the epilogue reads its work tile
-
-            // Reading the flags from smem again frees two registers for ScoreMod.
-            previous_flags = Config::kReadsTileFlags ? smem.step(n).flags : flags;
-            flags = Config::kReadsTileFlags ? smem.step(n + 1).flags : next_flags;
+            wgmma_wait<0>(out); // ptxas serialises every wgmma unless this follows both branches
+            if (flags & (kFirstStep | kNoMoreSteps) && n > 0) epilogue(previous, smem.step(n - 1).work);
+            if (is_done) return;
+            rescale.apply(out);
+            end_step();
         }
-
-        // The last P V, and the last work tile's epilogue.
-        fence_gathered_tiles(n);
-        ping_pong.wait_turn();
-        issue_pv(n - 1, previous_flags);
-        if (!ping_pong.is_last()) ping_pong.pass_turn();
-        wgmma_wait<0>(out);
-        if (n > 0) epilogue(softmax, n - 1);
     }
 
   private:
@@ -89,7 +65,7 @@ template <typename Config> class Consumer {
     static constexpr int kValueFragments = Config::kValueSize / 16;
     static constexpr uint32_t kBiasReason = Config::kScoreMods ? kTensorMask : 0; // which the modifier deals with
     static constexpr uint32_t kMaskReasons = (Config::kServes ? kAllMaskReasons : kAnyMask) & ~kBiasReason;
-    static constexpr uint32_t kBeforeFirst = ~0u; // -1, as a step or a work tile
+    static constexpr uint32_t kBeforeFirst = ~0u; // -1
 
     const PrefillParams &params;
     typename Config::Smem &smem;
@@ -97,6 +73,10 @@ template <typename Config> class Consumer {
     int warp;
     float scale;                    // it came by shuffle, so that the compiler keeps it in a register
     uint32_t q_item = kBeforeFirst; // how many work tiles this CTA took before the current one
+    uint32_t n = 0;                 // the current step
+    uint32_t flags = 0;             // its StepFlags
+    uint32_t previous_flags = 0;
+    uint32_t next_flags = 0;
 
     // Each warp holds 16 of the warpgroup's rows.
     OperandFragment probabilities[kKeyFragments] = {}; // P
@@ -106,19 +86,84 @@ template <typename Config> class Consumer {
     ScoreModifier<Config> modifier;
 
     // The warp's first row in the work tile. The plain kernels recompute `warp`, which frees its register.
-    DEVICE int first_row() const { return 16 * (Config::kAllOptions ? warp : warp_id() - kWarpsPerWarpgroup); }
+    DEVICE int first_row() const { return 16 * (Config::kAllOptions ? warp : opaque(warp_id()) - kWarpsPerWarpgroup); }
+
+    // ---- Steps ----
+
+    // Runs steps for as long as they can bet on row_max, and win. Returns whether it stopped in a step that lost.
+    // Most steps are these. Their loop is short, and so has no far jump for the instruction cache to miss.
+    DEVICE bool run_steps_without_max() {
+        while (can_bet()) {
+            start_step();
+            if (!modify_and_bet()) return true;
+            end_step();
+        }
+        return false;
+    }
+
+    DEVICE bool can_bet() const {
+        const ak_attention &p = params.problem;
+        if (Config::kTakesOneStep || flags & (kFirstStep | kNoMoreSteps | kMaskReasons)) return false;
+        if (Config::kAllOptions) return !params.modifies_all_scores;
+        return !(Config::kScoreMods && p.alibi_slopes.data && p.bias.data); // see speculates_on_alibi
+    }
+
+    DEVICE void start_work_tile() {
+        q_item++;
+        if constexpr (Config::kHasModifier) modifier.start_work_tile(smem.step(n).work);
+        smem.q_pipeline.consumer_wait(q_item);
+    }
+
+    // S(n) = Q K^T, and O += P(n-1) V. It returns with S, while P V runs on.
+    DEVICE void start_step() {
+        smem.k_pipeline.consumer_wait(n);
+        fence_gathered_tiles();
+
+        ping_pong.wait_turn();
+        issue_qk();
+        issue_previous_pv();
+        ping_pong.pass_turn();
+        next_flags = smem.wait_for_step(n + 1);
+
+        wgmma_wait<1>(scores);
+        smem.k_pipeline.consumer_release(n);
+        smem.q_pipeline.consumer_release_if(flags & kLastStep, q_item);
+    }
+
+    // After the softmax, which has waited for P V and released V(n-1).
+    DEVICE void end_step() {
+        if constexpr (Config::kScoreMods) {
+            const Step &step = smem.step(n);
+            modifier.release_bias(flags);
+            if (params.problem.dropout.threshold)
+                apply_dropout(probabilities, params, step.work, first_row(), step.key);
+        }
+        smem.step_pipeline.consumer_release_if(n > 0, n - 1); // only now, since the epilogue reads its work tile
+
+        // Reading the flags from smem again frees two registers for ScoreMod.
+        previous_flags = Config::kReadsTileFlags ? smem.step(n).flags : flags;
+        flags = Config::kReadsTileFlags ? smem.step(n + 1).flags : next_flags;
+        n++;
+    }
+
+    DEVICE void issue_last_pv() {
+        fence_gathered_tiles();
+        ping_pong.wait_turn();
+        issue_previous_pv();
+        if (!ping_pong.is_last()) ping_pong.pass_turn();
+    }
 
     // ---- GEMMs ----
 
     // GatherLoader writes K(n) and V(n-1) as any thread does, and wgmma sees that only after a fence. It is slow, and
     // so comes before this warpgroup's turn.
-    DEVICE void fence_gathered_tiles(uint32_t n) {
+    DEVICE void fence_gathered_tiles() {
         if (!Config::kHasGatherLoader || !(params.gathers_k || params.gathers_v)) return;
         if (n > 0) smem.v_pipeline.consumer_wait(n - 1);
         fence_proxy_async();
     }
 
-    DEVICE void issue_qk(uint32_t n) {
+    DEVICE void issue_qk() {
         constexpr bool kTransposed = false; // K is [key][channel]
         const auto &q = smem.q[smem.q_pipeline.stage(q_item)];
         const auto &k = smem.k[smem.k_pipeline.stage(n)];
@@ -131,17 +176,17 @@ template <typename Config> class Consumer {
         wgmma_commit();
     }
 
-    // O += P V for step n, whose flags are given. A work tile's first step overwrites O instead, so O is never zeroed.
+    // O += P V for step n - 1. A work tile's first step overwrites O instead, so O is never zeroed.
     // Step 0 issues a dummy P V on stale smem, so that every step has the same two wgmma groups. Step 1's overwrites
     // its result.
-    DEVICE void issue_pv(uint32_t n, uint32_t flags) {
+    DEVICE void issue_previous_pv() {
         constexpr bool kTransposed = true; // V is [key][channel], and the sum runs over keys
         constexpr int kFragmentsAtOnce = Config::kValueSize <= 160 ? kValueFragments : 8;
-        const auto &v = smem.v[smem.v_pipeline.stage(n)];
-        if (n != kBeforeFirst) smem.v_pipeline.consumer_wait(n);
+        const auto &v = smem.v[smem.v_pipeline.stage(n - 1)];
+        if (n > 0) smem.v_pipeline.consumer_wait(n - 1);
         wgmma_fence();
         unrolled_for (int j = 0; j < kKeyFragments; j++) {
-            bool accumulates = j > 0 || !(flags & kFirstStep);
+            bool accumulates = j > 0 || !(previous_flags & kFirstStep);
             unrolled_for (int d = 0; d < kValueFragments; d += kFragmentsAtOnce) {
                 Wgmma<T, kFragmentsAtOnce>::template issue<kTransposed>(out + d, probabilities[j],
                                                                         v.descriptor(16 * j, 16 * d), accumulates);
@@ -153,41 +198,42 @@ template <typename Config> class Consumer {
     // Waits for P V without letting ptxas hoist the wait. It lifts a wgmma wait to the top of its basic block, above
     // the softmax that was to run under the GEMM. Waiting once more for step n, which has long arrived, starts a new
     // block.
-    DEVICE void wait_for_pv(uint32_t n) {
+    DEVICE void wait_for_pv() {
         smem.step_pipeline.consumer_wait(n);
         wgmma_wait<0>(out);
     }
 
     // ---- Softmax ----
 
-    DEVICE void softmax_with_score_mods(uint32_t n, uint32_t flags) {
-        const ak_attention &p = params.problem;
-        bool is_full = !(flags & (kFirstStep | kMaskReasons));
-        bool bets = is_full && !(Config::kScoreMods && p.alibi_slopes.data && p.bias.data); // see speculates_on_alibi
-        bool won = false;
-        if (is_full && modifier.has_softcap_alone()) {
-            scale = p.softcap;
-            won = try_softmax_without_max(n, modifier.softcap());
-        } else if (is_full && modifier.has_alibi_alone()) {
-            scale = modifier.score_scale();
-            won = try_softmax_without_max(n, modifier.alibi(scale, smem.step(n)));
-        } else {
-            scale = modifier.apply(scores, n, flags);
-            won = bets && try_softmax_without_max(n);
+    // What comes before either softmax.
+    DEVICE void modify_scores() {
+        if constexpr (Config::kHasModifier) scale = modifier.apply(scores, n, flags);
+        if constexpr (Config::kHasStepSegments) {
+            if (flags & kSegmentMask) for_each_element(scores, smem.segments_of(n).mask(first_row()));
         }
-        if (!won) softmax_with_max(n, flags, bets);
-        if constexpr (Config::kScoreMods) {
-            const Step &step = smem.step(n);
-            modifier.release_bias(flags);
-            if (p.dropout.threshold) apply_dropout(probabilities, params, step.work, first_row(), step.key);
+    }
+
+    // Returns whether the bet was won. Either way, S has been modified.
+    DEVICE bool modify_and_bet() {
+        if constexpr (Config::kHasModifier) {
+            if (modifier.has_softcap_alone()) {
+                scale = params.problem.softcap;
+                return try_softmax_without_max(modifier.softcap());
+            }
+            if (modifier.has_alibi_alone()) {
+                scale = modifier.score_scale();
+                return try_softmax_without_max(modifier.alibi(scale, smem.step(n)));
+            }
         }
+        modify_scores();
+        return try_softmax_without_max();
     }
 
     // For a tile after a work tile's first, with no mask but that of segments. Any row_max cancels in O / row_sum as
     // long as P stays below kMaxProbability, so this bets that none has to move, and skips the maximum and the
     // rescaling of O. A lost bet returns false, with S still in its registers. A row_max that is still -inf loses to
     // any visible key. On the way, `modify` changes each score in place, as for_each_element gives it.
-    template <typename Modify = Unmodified> DEVICE bool try_softmax_without_max(uint32_t n, Modify modify = {}) {
+    template <typename Modify = Unmodified> DEVICE bool try_softmax_without_max(Modify modify = {}) {
         constexpr int kEarly = Config::kEarlyFragments;
         constexpr bool kBiased = Config::kScoreMods || Config::kOnly == kAlibi;
         TileExp exp = softmax.tile_exp({scale, kBiased});
@@ -202,7 +248,7 @@ template <typename Config> class Consumer {
 
         // P V reads `probabilities`, so it must end before they are written.
         if (kEarly)
-            wait_for_pv(n);
+            wait_for_pv();
         else
             wgmma_wait<0>(out);
         smem.v_pipeline.consumer_release(n - 1);
@@ -214,11 +260,9 @@ template <typename Config> class Consumer {
         return true;
     }
 
-    // For any step: masks S, updates row_max, and rescales O. In a work tile's first step, O still belongs to the tile
-    // before, whose epilogue runs here. A lost bet has released V already.
-    DEVICE void softmax_with_max(uint32_t n, uint32_t flags, bool lost_bet) {
+    // For any step: masks S, updates row_max, and gives the rescaling of O. A lost bet has released V already.
+    DEVICE Rescale softmax_with_max(bool lost_bet) {
         const Step &step = smem.step(n);
-        OnlineSoftmax previous = softmax;
         if (flags & kFirstStep) softmax = {};
 
         // Masks from tensors need the registers of the previous P, which are free once P V has read them.
@@ -232,18 +276,15 @@ template <typename Config> class Consumer {
         if (Config::kHasModifier) score_scale.factor = scale;
         Rescale rescale = softmax.update(scores, score_scale); // S becomes P, in place
 
-        wait_for_pv(n);
+        wait_for_pv();
         smem.v_pipeline.consumer_release_if(n > 0 && !lost_bet, n - 1);
         unrolled_for (int j = 0; j < kKeyFragments; j++) probabilities[j] = Mma<T>::to_a(scores[j]);
-        if (flags & kFirstStep && n > 0) epilogue(previous, n - 1);
-        rescale.apply(out);
+        return rescale;
     }
 
-    // Stores the work tile whose last step was n.
-    DEVICE void epilogue(const OnlineSoftmax &finished, uint32_t n) {
+    DEVICE void epilogue(const OnlineSoftmax &finished, const SplitWork &work) {
         constexpr int kFirstChannel = 0;
         bool aligned = !Config::kReadsTileFlags || params.aligned_out;
-        const SplitWork &work = smem.step(n).work;
         constexpr int kWhole = kNoPartialRow;
         // Dropout's scale comes last, since on P it could overflow f16.
         if (Config::kScoreMods && params.problem.dropout.threshold)

@@ -24,7 +24,10 @@ template <typename Config> class ScoreModifier {
 
     DEVICE void start_work_tile(const WorkTile &work) {
         scale = Config::kScoreMods ? ak_score_scale(&p, work.sequence.index, work.kv_head) : p.scale;
-        unrolled_for (int r = 0; r < kRows; r++) slope[r] = ak_head_value(&p.alibi_slopes, row(work, r).head, 0);
+        unrolled_for (int r = 0; r < kRows; r++) {
+            slope[r] = ak_head_value(&p.alibi_slopes, row(work, r).head, 0);
+            if (kKeepsPositions) positions[r] = position_of(work, r);
+        }
     }
 
     // For step n, whose flags are given. The true scores are the returned factor, a positive one, times those left.
@@ -78,25 +81,32 @@ template <typename Config> class ScoreModifier {
         float distance[kRows]; // to the lane's first key
         unrolled_for (int r = 0; r < kRows; r++) {
             unscaled_slope[r] = slope[r] * fast_inverse(factor);
-            int position = ak_default_position(&p, &tile.work.sequence, row(tile.work, r).token);
-            distance[r] = static_cast<float>(int64_t{ak_local_position(&p, position)} - key);
+            int position = kKeepsPositions ? positions[r] : position_of(tile.work, r);
+            distance[r] = static_cast<float>(int64_t{position} - key);
         }
         return [=](float &s, int r, int step) { s -= unscaled_slope[r] * fabsf(distance[r] - step); };
     }
 
   private:
     static constexpr int kRows = AccFragment::kRows;
+    static constexpr bool kKeepsPositions = Config::kOnly == kAlibi; // a -scoremod kernel has no registers for them
 
     const PrefillParams &params;
     const ak_attention &p;
     typename Config::Smem &smem;
     float scale;
     float slope[kRows];
+    int positions[kRows];
     uint32_t bias_item = 0; // the next of the bias pipeline
 
     // A kernel for only one modification need not ask the call.
     static DEVICE bool has(Modification modification, bool in_call) {
         return Config::kScoreMods ? in_call : Config::kOnly == modification;
+    }
+
+    // Of the lane's row r, in the numbering of the keys.
+    DEVICE int position_of(const WorkTile &work, int r) const {
+        return ak_local_position(&p, ak_default_position(&p, &work.sequence, row(work, r).token));
     }
 
     // What follows from the thread's number is computed anew each time, since it would not fit the registers.
