@@ -71,9 +71,9 @@ AK_API void free(void *block) {
     if (block) real_free(block);
 }
 
-// An emulated GPU's memory counts too.
+// An emulated GPU's memory counts too. Its module lies in a folder whose name starts with "emulated".
 AK_API void *mmap(void *at, size_t size, int protection, int flags, int file, off_t offset) {
-    bool counts = (flags & MAP_NORESERVE) && is_watched("/emulated/", __builtin_return_address(0));
+    bool counts = (flags & MAP_NORESERVE) && is_watched("/emulated", __builtin_return_address(0));
     if (counts && next_one_fails()) return MAP_FAILED;
     void *block = (void *)syscall(SYS_mmap, at, size, protection, flags, file, offset); // NOLINT(*-int-to-ptr)
     return counts ? track(NULL, block) : block;
