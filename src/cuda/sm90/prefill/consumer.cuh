@@ -65,16 +65,15 @@ template <typename Config> class Consumer {
     static constexpr int kValueFragments = Config::kValueSize / 16;
     static constexpr uint32_t kBiasReason = Config::kScoreMods ? kTensorMask : 0; // which the modifier deals with
     static constexpr uint32_t kMaskReasons = (Config::kServes ? kAllMaskReasons : kAnyMask) & ~kBiasReason;
-    static constexpr uint32_t kBeforeFirst = ~0u; // -1
 
     const PrefillParams &params;
     typename Config::Smem &smem;
     PingPong<Config::kConsumers> ping_pong;
     int warp;
-    float scale;                    // it came by shuffle, so that the compiler keeps it in a register
-    uint32_t q_item = kBeforeFirst; // how many work tiles this CTA took before the current one
-    uint32_t n = 0;                 // the current step
-    uint32_t flags = 0;             // its StepFlags
+    float scale;           // it came by shuffle, so that the compiler keeps it in a register
+    uint32_t q_item = ~0u; // how many work tiles this CTA took before the current one; -1 before the first
+    uint32_t n = 0;        // the current step
+    uint32_t flags = 0;    // its StepFlags
     uint32_t previous_flags = 0;
     uint32_t next_flags = 0;
 
@@ -103,7 +102,8 @@ template <typename Config> class Consumer {
 
     DEVICE bool can_bet() const {
         const ak_attention &p = params.problem;
-        if (Config::kTakesOneStep || flags & (kFirstStep | kNoMoreSteps | kMaskReasons)) return false;
+        if (Config::kTakesOneStep) return false; // every step is a first one, so the loop need not be compiled
+        if (flags & (kFirstStep | kNoMoreSteps | kMaskReasons)) return false;
         if (Config::kAllOptions) return !params.modifies_all_scores;
         return !(Config::kScoreMods && p.alibi_slopes.data && p.bias.data); // see speculates_on_alibi
     }

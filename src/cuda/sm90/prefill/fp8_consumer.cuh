@@ -22,38 +22,47 @@ template <typename Config> class Fp8Consumer {
     DEVICE void run() {
         // K(n) follows step n, so waiting for it is enough. The K loader ends with an empty item.
         smem.k_pipeline.consumer_wait(0);
-        flags = smem.step(0).flags;
+        uint32_t flags = smem.step(0).flags;
+        if (flags & kNoMoreSteps) return;
+        smem.q_pipeline.consumer_wait(0);
+        uint32_t n = 0;
         while (true) {
-            bool lost_bet = run_steps_without_max();
+            // S(n) = Q K^T, and O += P(n-1) V. What need not come before them is done while they run.
+            wgmma_fence();
+            issue_qk(n);
+            issue_pv(n - 1); // in step 0 on stale smem, so that every step has the same two groups
+            smem.v_pipeline.consumer_wait_with(n, smem.k_pipeline, n + 1);
+            uint32_t next_flags = smem.step(n + 1).flags;
 
-            // One step with the maximum, or else the last P V. Both may end a run, to which O then belongs.
-            bool is_done = flags & kNoMoreSteps;
-            bool ends_work_tile = flags & (kFirstStep | kNoMoreSteps);
-            bool ends_run = ends_work_tile || (!lost_bet && run_steps == kRunSteps);
-            float wanted_max[kRows] = {};
-            smem.q_pipeline.consumer_release_if(ends_work_tile && n > 0, q_item);
-            if (is_done) {
-                wgmma_fence();
-                issue_previous_pv();
-            } else {
-                if (flags & kFirstStep) {
-                    q_item++;
-                    smem.q_pipeline.consumer_wait(q_item);
-                }
-                if (!lost_bet) start_step();
-                if (needs_preparing()) prepare_scores();
-                find_wanted_max(wanted_max);
+            wgmma_wait<1>(scores); // P V runs on
+            smem.k_pipeline.consumer_release(n);
+            bool starts_run = flags & kFirstStep || run_steps == kRunSteps;
+            run_steps = starts_run ? 1 : run_steps + 1;
+
+            // P(n) = exp(S(n) - row_max). Either path waits for P V.
+            bool is_prepared = !(flags & (kFirstStep | kPositionMask)) && scale > kMinDeferredScale;
+            if (!is_prepared || starts_run || !try_softmax_without_max()) {
+                if (!is_prepared) prepare_scores(n, flags);
+                softmax_with_max(n, flags, starts_run);
             }
-            wgmma_wait<0>(out);
-            if (ends_run && n > 0) end_run(ends_work_tile);
-            if (is_done) return;
-            if (ends_run) {
-                softmax = {};
-                run_steps = 1;
+            smem.v_pipeline.consumer_release_if(n > 0, n - 1);
+            smem.step_pipeline.consumer_release_if(n > 0, n - 1); // only now, since the epilogue reads its work tile
+
+            n++;
+            flags = next_flags;
+            if (flags & (kFirstStep | kNoMoreSteps)) {
+                smem.q_pipeline.consumer_release(q_item);
+                if (flags & kNoMoreSteps) break;
+                q_item++;
+                smem.q_pipeline.consumer_wait(q_item);
             }
-            softmax_with_max(wanted_max);
-            end_step();
         }
+
+        // The last P V, and the last work tile's epilogue.
+        wgmma_fence();
+        issue_pv(n - 1);
+        wgmma_wait<0>(out);
+        end_run(n - 1, true);
     }
 
   private:
@@ -66,12 +75,9 @@ template <typename Config> class Fp8Consumer {
 
     const PrefillParams &params;
     typename Config::Smem &smem;
-    int warpgroup;           // among the consumers
-    uint32_t q_item = ~0u;   // how many work tiles this CTA took before the current one; -1 before the first
-    uint32_t n = 0;          // the current step
-    uint32_t flags = 0;      // its StepFlags
-    uint32_t next_flags = 0; // and those of the next
-    int run_steps = 0;       // so far
+    int warpgroup;       // among the consumers
+    uint32_t q_item = 0; // how many work tiles this CTA took before the current one
+    int run_steps = 0;   // so far
     bool has_totals = false;
     float scale = 1;  // of the work tile's scores
     float factor = 1; // what is left of it for the exponent
@@ -85,41 +91,9 @@ template <typename Config> class Fp8Consumer {
 
     static DEVICE int first_row() { return 16 * (warp_id() - kWarpsPerWarpgroup); }
 
-    // ---- Steps ----
-
-    // Runs steps for as long as they can bet on row_max, and win. Returns whether it stopped in a step that lost.
-    DEVICE bool run_steps_without_max() {
-        while (!(flags & kNoMoreSteps) && !needs_preparing() && run_steps < kRunSteps) {
-            start_step();
-            if (!try_softmax_without_max()) return true;
-            end_step();
-        }
-        return false;
-    }
-
-    // S(n) = Q K^T, and O += P(n-1) V. What need not come before them is done while they run.
-    DEVICE void start_step() {
-        wgmma_fence();
-        issue_qk();
-        issue_previous_pv(); // in step 0 on stale smem, so that every step has the same two groups
-        smem.v_pipeline.consumer_wait_with(n, smem.k_pipeline, n + 1);
-        next_flags = smem.step(n + 1).flags;
-        run_steps++;
-
-        wgmma_wait<1>(scores); // P V runs on
-        smem.k_pipeline.consumer_release(n);
-    }
-
-    DEVICE void end_step() {
-        smem.v_pipeline.consumer_release_if(n > 0, n - 1);
-        smem.step_pipeline.consumer_release_if(n > 0, n - 1); // only now, since the epilogue reads its work tile
-        flags = next_flags;
-        n++;
-    }
-
     // ---- GEMMs. A tile's columns are 16 bits wide, so 16 of them are one wgmma's k ----
 
-    DEVICE void issue_qk() {
+    DEVICE void issue_qk(uint32_t n) {
         constexpr bool kTransposed = false;
         const auto &k = smem.k[smem.k_pipeline.stage(n)];
         const auto &q = smem.q[smem.q_pipeline.stage(q_item)];
@@ -130,10 +104,10 @@ template <typename Config> class Fp8Consumer {
         wgmma_commit();
     }
 
-    // O += P V for step n - 1. A run's first step overwrites O instead.
-    DEVICE void issue_previous_pv() {
+    // O += P V for step n. A run's first step overwrites O instead.
+    DEVICE void issue_pv(uint32_t n) {
         constexpr bool kTransposed = false;
-        const auto &v = smem.v[smem.v_pipeline.stage(n - 1)];
+        const auto &v = smem.v[smem.v_pipeline.stage(n)];
         unrolled_for (int j = 0; j < kKeyFragments / 2; j++) {
             Wgmma<e4m3, kValueFragments>::template issue<kTransposed>(out, probabilities[j], v.descriptor(0, 16 * j),
                                                                       j > 0 || run_steps > 1);
@@ -143,10 +117,8 @@ template <typename Config> class Fp8Consumer {
 
     // ---- Softmax ----
 
-    DEVICE bool needs_preparing() const { return flags & (kFirstStep | kPositionMask) || !(scale > kMinDeferredScale); }
-
     // Masks S, and applies a scale that cannot be left to the exponent.
-    DEVICE void prepare_scores() {
+    DEVICE void prepare_scores(uint32_t n, uint32_t flags) {
         const Step &step = smem.step(n);
         if (flags & kFirstStep) scale = ak_score_scale(&params.problem, step.work.sequence.index, step.work.kv_head);
         factor = scale;
@@ -179,13 +151,17 @@ template <typename Config> class Fp8Consumer {
         return signs & 0x80808080;
     }
 
-    DEVICE void find_wanted_max(float (&wanted)[kRows]) {
+    // For any step. At the start of a run, O still belongs to the one before.
+    DEVICE void softmax_with_max(uint32_t n, uint32_t flags, bool starts_run) {
+        float wanted[kRows];
         find_lane_max(scores, wanted);
         unrolled_for (float &max : wanted) max = rounded_product(reduce_max(max), factor) - kLogTargetP;
-    }
 
-    // For any step, once P V has ended.
-    DEVICE void softmax_with_max(const float (&wanted)[kRows]) {
+        wgmma_wait<0>(out);
+        if (starts_run) {
+            if (n > 0) end_run(n - 1, flags & kFirstStep);
+            softmax = {};
+        }
         softmax.move_row_max(wanted, 0).apply(out);
         softmax.subtract_huge_row_max(scores, {factor});
         constexpr float kAlreadySubtracted = 0;
@@ -205,8 +181,8 @@ template <typename Config> class Fp8Consumer {
 
     // ---- The end of a run ----
 
-    // The run's last step was n - 1. If that ends its work tile, this is the epilogue.
-    DEVICE void end_run(bool ends_work_tile) {
+    // The run's last step was n. If that ends its work tile, this is the epilogue.
+    DEVICE void end_run(uint32_t n, bool ends_work_tile) {
         uint32_t thread = opaque(static_cast<int>(threadIdx.x)) - kWarpgroupThreads;
         if (has_totals) merge_totals(thread);
         has_totals = !ends_work_tile;
@@ -214,7 +190,7 @@ template <typename Config> class Fp8Consumer {
             constexpr int kFirstChannel = 0;
             constexpr bool kAligned = true;
             constexpr int kWhole = kNoPartialRow;
-            const WorkTile &work = smem.step(n - 1).work;
+            const WorkTile &work = smem.step(n).work;
             using T = typename Config::T;
             if (params.has_plain_output && try_store_plain_output<T>(out, softmax, params, work, first_row())) return;
             store_output(out, softmax, params, work, first_row(), kFirstChannel, kAligned, kWhole);
