@@ -74,12 +74,24 @@ ak_context *context_with_threads(int threads) {
     return made;
 }
 
+ak_context *context_with_sms(int sms) {
+    // Only the message for too large a margin tells how many SMs the GPU has.
+    const char *before_count = "fewer than the GPU's ";
+    ak_context_args args = {.struct_size = sizeof args, .sm_margin = INT32_MAX};
+    ak_context *made;
+    expect_message(ak_context_create(&args, &made), AK_INVALID, before_count);
+    const char *count = strstr(ak_last_error(), before_count) + strlen(before_count);
+    args.sm_margin = (int32_t)strtol(count, NULL, 10) - sms;
+    must(ak_context_create(&args, &made));
+    return made;
+}
+
 size_t buffer_bytes(const ak_tensor *t) { return (size_t)buffer_of(&memory, t->data)->bytes; }
 
 const char *kernel_for(const ak_attention_args *args) {
     const char *kernel;
     ak_attention_args device_args = on_device(&memory, *args);
-    must(ak_attention_query(context, &device_args, NULL, &kernel));
+    must(ak_attention_query(memory.context, &device_args, NULL, &kernel));
     return kernel;
 }
 

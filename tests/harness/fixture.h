@@ -38,8 +38,9 @@ int int_argument(int argc, char **argv, int index, int absent);
 bool on_gpu(void);
 bool is_emulated(void);
 bool is_hopper(void); // or the emulator acting as it
-// The caller destroys it.
+// The caller destroys these. The second is a GPU's, whose sm_margin leaves so many SMs.
 ak_context *context_with_threads(int threads);
+ak_context *context_with_sms(int sms);
 // The size of the arena's buffer that holds the tensor.
 size_t buffer_bytes(const ak_tensor *t);
 

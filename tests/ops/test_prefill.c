@@ -149,6 +149,31 @@ static void score_modifications_have_their_own_hopper_kernel(void **state) {
     }
 }
 
+// Each call's work tiles fill four SMs once or twice, and leave a few. Room for partial results shows that those split.
+static void the_last_wave_is_split(void **state) {
+    if (!on_gpu()) skip();
+    const scenario cases[] = {
+        CASE("one tile too many", 1, 640, 3400, 1, 1, 128, 0),
+        CASE("a chunk", 1, 280, 3700, 4, 1, 128, CAUSAL | SINKS),
+        CASE("a tile for each sequence", 5, 120, 3400, 1, 1, 128, F32_OUT),
+        CASE("pages", 1, 900, 3700, 1, 1, 64, CAUSAL | KV_LENGTHS, .page_size = 16),
+    };
+    ak_context *four_sms = context_with_sms(4);
+    memory.context = four_sms;
+    for (size_t n = 0; n < COUNT(cases); n++) {
+        scenario s = cases[n];
+        s.type = n % 2 ? AK_F16 : AK_BF16;
+        s.features |= LSE;
+        ak_attention_args a = on_device(&memory, make_call(&memory, s, 1));
+        uint64_t workspace_size;
+        must(ak_attention_query(four_sms, &a, &workspace_size, NULL));
+        assert_true(workspace_size > 128 * s.head_size * sizeof(float));
+        arena_free(&memory);
+        check_scenario(s, 1);
+    }
+    ak_context_destroy(four_sms);
+}
+
 // The batches are large enough for the kernels and tasks that are meant for many short sequences.
 static void many_short_sequences(void **state) {
     const scenario cases[] = {
@@ -198,6 +223,7 @@ int main(void) {
         TEST(common_calls_have_their_own_hopper_kernels),
         TEST(segments_alone_hide_whole_tiles),
         TEST(score_modifications_have_their_own_hopper_kernel),
+        TEST(the_last_wave_is_split),
         TEST(many_short_sequences),
         TEST(every_cache_type_multiplies_in_bf16),
         TEST(avx512_bf16_is_chosen_only_for_bf16_and_on_amd),

@@ -31,6 +31,11 @@ AK_INLINE int32_t ak_local_position(const ak_attention *p, int32_t position) {
     return ak_max(position, INT32_MIN + p->key_origin) - p->key_origin;
 }
 
+// By causality, a window or chunks.
+AK_INLINE bool ak_masks_by_position(const ak_attention *p) {
+    return p->window_left >= 0 || p->window_right >= 0 || p->causal_block.value || p->chunk.value;
+}
+
 // The mask of a query at `position`, from causality, the window, chunks and the sequence's length alone.
 AK_INLINE ak_query_mask ak_position_mask(const ak_attention *p, const ak_sequence *sequence, int32_t position) {
     int64_t first = INT32_MIN;

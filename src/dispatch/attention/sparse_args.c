@@ -1,6 +1,7 @@
 // Checks that a splash mask or a block-sparse layout fits the call.
 #include "dispatch/attention/sparse_args.h"
 
+#include "core/attention/mask.h"
 #include "dispatch/attention/splash_mask.h"
 #include "dispatch/structs.h"
 
@@ -36,8 +37,7 @@ void ak_splash_as_window(const ak_splash_mask *mask, ak_attention *p) {
     bool bounds_right = last < mask->host.kv_length - 1;
 
     // A window lies round the position i + offset, which is free to choose unless another option has a use for it.
-    bool uses_positions =
-        p->window_left >= 0 || p->window_right >= 0 || p->causal_block.value || p->chunk.value || p->alibi_slopes.data;
+    bool uses_positions = ak_masks_by_position(p) || p->alibi_slopes.data;
     int64_t offset = ak_max64(first, ak_min64(last, 0));
     if (uses_positions) {
         bool lengths_may_vary = ak_is_varlen(&p->queries) || ak_is_varlen(&p->keys) || p->batch_invariant;

@@ -99,7 +99,7 @@ Conversion conversion_for(const ak_device &device, const ak_attention &p, const 
 }
 
 bool has_split_plan(const ak_device &device, const ak_attention &p, const PrefillKernel &kernel) {
-    return (may_prefill(device, p) || prefill_beats_decode(device, p)) && SplitPlan::pays(device, p, kernel.tile_rows);
+    return (may_prefill(device, p) || prefill_beats_decode(device, p)) && kernel.gains_by_splits(device, p);
 }
 
 // The workspace is [tile flags][converted inputs][the plan, or prefill's]. Decode runs last, and reuses all but the
@@ -147,7 +147,9 @@ struct Route {
     ak_status launch_prefill(ak_call call) const {
         AttentionParams converted = params;
         converted.problem = conversion.converted;
-        converted.scheduler = TileScheduler::of(converted.problem, prefill->tile_rows, call.device->l2_bytes);
+        // Equal tiles come out even in any sections, and small ones keep more of K and V in L2.
+        int64_t l2_bytes = call.device->l2_bytes / (plan.whole_tiles ? 4 : 1);
+        converted.scheduler = TileScheduler::of(converted.problem, prefill->tile_rows, l2_bytes);
         converted.plan = plan;
         AK_TRY(check_cta_count(converted.scheduler.work_tiles, call.error));
 

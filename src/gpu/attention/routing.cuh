@@ -42,6 +42,7 @@ struct DecodeKernel : HostKernel<ak_attention> {
 struct PrefillKernel : HostKernel<ak_attention> {
     int32_t type = AK_NONE; // of its GEMMs' operands
     int tile_rows = 0;
+    double split_slowdown = 1.03; // of each key under a plan, on this kernel or on the one that then takes the call
     bool needs_direct_rows = false;
     bool multiplies_fp8 = false; // it takes Q, K and V in fp8 instead
     bool has_converting_loader = false;
@@ -60,6 +61,10 @@ struct PrefillKernel : HostKernel<ak_attention> {
     virtual int64_t prefill_workspace_bound(const ak_device &, const ak_attention &) const { return 0; }
     // The tile flags are filled, and params.scheduler is set. With a plan, it follows the planning kernel at once.
     virtual ak_status launch_prefill(const ak_call &call, const AttentionParams &params) const = 0;
+
+    bool gains_by_splits(const ak_device &device, const ak_attention &p) const {
+        return SplitPlan::pays(device, p, tile_rows, split_slowdown);
+    }
 
     const char *why_not(const ak_device &device, const ak_attention &p) const;
     int64_t workspace_bytes(const ak_device &device, const ak_attention &p) const;

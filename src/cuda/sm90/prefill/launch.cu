@@ -131,8 +131,7 @@ bool schedules_dynamically(const ak_device &device, const ak_attention &p, const
     bool irregular = ak_is_varlen(&p.queries) || ak_is_varlen(&p.keys) || has_tile_flags(p);
     bool is_long = 1.0 * scheduler.work_tiles * p.keys.max_length >= kKeysPerCtaInLongCall * device.processors;
     if (irregular || is_long) return scheduler.work_tiles > device.processors;
-    bool masked_by_position = p.window_left >= 0 || p.window_right >= 0 || p.causal_block.value || p.chunk.value;
-    return scheduler.work_tiles > (masked_by_position ? 4 : 16) * device.processors;
+    return scheduler.work_tiles > (ak_masks_by_position(&p) ? 4 : 16) * device.processors;
 }
 
 } // namespace
@@ -159,8 +158,7 @@ const char *HopperPrefill::why_not_prefill(const ak_device &device, const ak_att
     if (multiplies_fp8 && !p.allows_fp8) return "its compute_type is not fp8";
     if (const char *reason = why_not_options(p)) return reason;
     // A converted copy has no page table, but its pages may still be hidden.
-    if (!serves && (p.page_size.value || SplitPlan::pays(device, p, tile_rows)))
-        return "it has pages, or keys to split";
+    if (!serves && (p.page_size.value || gains_by_splits(device, p))) return "it has pages, or keys to split";
     if (transpose && transposed_v_bytes(p) > kMaxTransposedBytes) return "a copy of its v would be too large";
     if (!p.keys.max_length) return "it has no keys for TMA to describe";
     bool loads_kv = (suits_tma(p.k, p.head_size, input_type()) && suits_tma(p.v, p.value_size, input_type())) ||

@@ -29,8 +29,9 @@ struct alignas(8) Counts {
 
 // A work tile's cost is its visible keys, in mask tiles. It is 0 for a number that stands for no tile.
 struct TileCost {
-    uint32_t cost : 31;
+    uint32_t cost : 30;
     uint32_t has_own_keys : 1;
+    uint32_t stays_whole : 1;
 };
 
 class Planner {
@@ -84,7 +85,7 @@ class Planner {
     int begin, end;
     float splits_per_cost;
 
-    // Lists the work tiles too. Returns the share of all cost that has its own keys.
+    // Lists the work tiles too. Of the cost that may be split, returns the share that has its own keys.
     DEVICE float find_costs() {
         const ak_attention &p = params.problem;
         unsigned long long costs[2] = {};
@@ -98,7 +99,9 @@ class Planner {
             if (p.key_lists.given && work.valid_tokens()) visible = {0, p.key_lists.count};
             uint32_t cost = ak_max(tiles_touched(visible, kMaskTile), 1);
             bool has_own_keys = work.sequence.q.length <= params.scheduler.token_tiles.tokens.value;
-            smem.tiles[n] = {cost, has_own_keys};
+            bool stays_whole = n < plan.whole_tiles;
+            smem.tiles[n] = {cost, has_own_keys, stays_whole};
+            if (stays_whole) continue;
             costs[0] += cost;
             costs[1] += has_own_keys ? cost : 0;
         }
@@ -126,6 +129,7 @@ class Planner {
 
     // Rounding down keeps the splits of all tiles that have several within target_splits.
     DEVICE int splits_of(TileCost tile) const {
+        if (tile.stays_whole) return 1;
         int most = tile.cost / (min_split_keys(params.problem) / kMaskTile);
         return ak_max(ak_min(static_cast<int>(tile.cost * splits_per_cost), most), 1);
     }
@@ -216,6 +220,19 @@ int64_t max_visible_keys(const ak_attention &p) {
     return p.chunk.value ? ak_min64(keys, p.chunk.value) : keys;
 }
 
+// Whether the shapes show that all work tiles see about as many keys.
+bool has_equal_tiles(const ak_attention &p) {
+    if (ak_is_varlen(&p.queries) || has_tile_flags(p)) return false;
+    if (p.key_lists.given) return true;
+    if (p.batch > 1 && ak_is_varlen(&p.keys)) return false;
+    return !ak_masks_by_position(&p) || p.queries.max_length <= max_visible_keys(p) / 4;
+}
+
+// Those of the full waves, where all are equal. At least one is left.
+int64_t tiles_left_whole(const ak_attention &p, int64_t tiles, int ctas) {
+    return has_equal_tiles(p) ? (tiles - 1) / ctas * ctas : 0;
+}
+
 // The time that equal work tiles take if each is split to fill so many waves, as a number of keys.
 int64_t time_with_waves(const ak_attention &p, int64_t tiles, int64_t keys, int ctas, int waves) {
     constexpr int kSplitOverheadKeys = 256;
@@ -246,7 +263,7 @@ bool may_split(const ak_attention &p) { return !p.batch_invariant && max_keys(p)
 
 } // namespace
 
-bool SplitPlan::pays(const ak_device &device, const ak_attention &p, int tile_rows) {
+bool SplitPlan::pays(const ak_device &device, const ak_attention &p, int tile_rows, double slowdown) {
     constexpr int kPlanningOverheadKeys = 1280; // the two extra launches
     int64_t keys = max_visible_keys(p);
     if (!may_split(p) || keys < 2 * min_split_keys(p) || tile_rows > rows_per_sm(p)) return false;
@@ -257,22 +274,26 @@ bool SplitPlan::pays(const ak_device &device, const ak_attention &p, int tile_ro
     int ctas = ctas_in_a_wave(device, p, tile_rows);
     bool is_mixed = p.queries.cu_seqlens.data || p.queries.lengths.data;
     if (has_ragged_caches(p) && (is_mixed || tiles <= 2 * max_waves(p) * ctas)) return true;
-    int64_t split_time =
-        time_with_waves(p, tiles, keys, ctas, best_waves(p, tiles, keys, ctas)) + as_keys(p, kPlanningOverheadKeys);
-    return split_time < time_with_waves(p, tiles, keys, ctas, 0);
+    int64_t whole = tiles_left_whole(p, tiles, ctas);
+    int waves = best_waves(p, tiles - whole, keys, ctas);
+    int64_t split_time = whole / ctas * keys + time_with_waves(p, tiles - whole, keys, ctas, waves);
+    return split_time * slowdown + as_keys(p, kPlanningOverheadKeys) < time_with_waves(p, tiles, keys, ctas, 0);
 }
 
 SplitPlan SplitPlan::of(const ak_device &device, const ak_attention &p, int tile_rows, Workspace &workspace) {
     int64_t tiles = work_tiles(device, p, tile_rows);
     int ctas = ctas_in_a_wave(device, p, tile_rows);
-    int target_splits = ctas * (has_ragged_caches(p) ? max_waves(p) : best_waves(p, tiles, max_visible_keys(p), ctas));
+    int64_t whole = tiles_left_whole(p, tiles, ctas);
+    int waves = has_ragged_caches(p) ? max_waves(p) : best_waves(p, tiles - whole, max_visible_keys(p), ctas);
+    int target_splits = ctas * waves;
     int64_t most_splits = ak_ceil_div(max_keys(p), min_split_keys(p));
-    int64_t splits = ak_min64(target_splits, tiles * most_splits);
+    int64_t splits = ak_min64(target_splits, (tiles - whole) * most_splits);
 
     SplitPlan plan = take_parts(p, tiles, splits, splits * tile_rows, workspace);
     plan.is_ragged = has_ragged_caches(p);
     plan.tile_rows = tile_rows;
     plan.resident_ctas = ctas;
+    plan.whole_tiles = static_cast<int32_t>(whole);
     plan.target_splits = target_splits;
     plan.max_items = static_cast<int32_t>(tiles + splits);
     return plan;
@@ -298,7 +319,8 @@ ak_status launch_planning(const ak_call &call, const AttentionParams &params) {
 ak_status launch_planned_combine(const ak_call &call, const AttentionParams &params) {
     const SplitPlan &plan = params.plan;
     CombineParams combine = {params, plan.partials, plan.split_tiles};
-    combine.max_tiles = static_cast<int32_t>(ak_min64(plan.target_splits / 2, params.scheduler.work_tiles));
+    int64_t tiles_to_split = params.scheduler.work_tiles - plan.whole_tiles;
+    combine.max_tiles = static_cast<int32_t>(ak_min64(plan.target_splits / 2, tiles_to_split));
     combine.tile_count = &plan.queues->split_tiles;
     combine.max_tile_rows = plan.tile_rows;
     return launch_combine(call, combine);

@@ -1,6 +1,6 @@
-// Split-KV for prefill. A short chunk on a long cache has too few work tiles to fill a GPU, and a server's mixed batch
-// has very uneven ones. For such calls a small kernel first reads the lengths, splits the keys of the long work tiles,
-// and lists the splits in two queues:
+// Split-KV for prefill. A short chunk on a long cache has too few work tiles to fill a GPU, a server's mixed batch has
+// very uneven ones, and equal ones may leave the last wave nearly empty. For such calls a small kernel first reads the
+// lengths, splits the keys of some work tiles, and lists the splits in two queues:
 //
 //   shared keys   splits of sequences that have several token tiles. They are bound by the GEMMs, and stay in the tile
 //                 scheduler's order, in which neighbours find each other's keys in L2
@@ -64,13 +64,14 @@ struct SplitPlan {
     Partials partials;
     int32_t tile_rows;
     int32_t resident_ctas;
-    int32_t target_splits; // a work tile that has 1 / target_splits of all the work is one split
+    int32_t whole_tiles;   // the first so many fill their waves, and are not split
+    int32_t target_splits; // any other that has 1 / target_splits of the others' work is one split
     int32_t max_items;
     bool is_ragged; // target_splits then allows for any lengths, and the planner takes fewer if they are even
 
-    // For a kernel with work tiles of `tile_rows` rows. It has no queues where splitting would not pay.
+    // For a kernel with work tiles of `tile_rows` rows. With splits, each key takes `slowdown` times as long.
+    static bool pays(const ak_device &device, const ak_attention &p, int tile_rows, double slowdown);
     static SplitPlan of(const ak_device &device, const ak_attention &p, int tile_rows, Workspace &workspace);
-    static bool pays(const ak_device &device, const ak_attention &p, int tile_rows);
 
     // For any kernel, under the rules of ak_operator's workspace_bound.
     static int64_t workspace_bound(const ak_device &device, const ak_attention &p);
