@@ -42,7 +42,7 @@ struct DecodeKernel : HostKernel<ak_attention> {
 struct PrefillKernel : HostKernel<ak_attention> {
     int32_t type = AK_NONE; // of its GEMMs' operands
     int tile_rows = 0;
-    double split_slowdown = 1.03; // of each key under a plan, on this kernel or on the one that then takes the call
+    double split_slowdown = 1.04; // of each key under a plan, on this kernel or on the one that then takes the call
     bool needs_direct_rows = false;
     bool multiplies_fp8 = false; // it takes Q, K and V in fp8 instead
     bool has_converting_loader = false;

@@ -30,13 +30,16 @@ struct TileExp {
     float offset[AccFragment::kRows];
     float row_sum[AccFragment::kRows]; // of this lane's columns
 
+    // It goes row by row, so that consecutive FMAs share an offset, and need not each read it from the register file.
     DEVICE AccFragment operator()(const AccFragment &scores) {
-        AccFragment probabilities[1] = {scores};
-        for_each_element(probabilities, [&](float &x, int r, int) {
-            x = fast_exp2(fmaf(x, scale_log2, offset[r]));
-            row_sum[r] += x;
-        });
-        return probabilities[0];
+        AccFragment probabilities;
+        unrolled_for (int r = 0; r < AccFragment::kRows; r++) {
+            unrolled_for (int c = 0; c < AccFragment::kColumns; c++) {
+                probabilities(r, c) = fast_exp2(fmaf(scores(r, c), scale_log2, offset[r]));
+                row_sum[r] += probabilities(r, c);
+            }
+        }
+        return probabilities;
     }
 
     // If so, no row_max would have moved, and P is just what OnlineSoftmax::update would have given. Biased scores

@@ -83,7 +83,6 @@ struct Head96 : DefaultTile {
 
 struct Head128 : DefaultTile {
     static constexpr int kHeadSize = 128, kValueSize = 128;
-    static constexpr int kEarlyFragments = 4;
 };
 
 template <Modification kModification> struct Head128With : Head128 {
@@ -130,6 +129,7 @@ struct Head192 : DefaultTile {
 };
 
 struct Head192Options : Head192 {
+    static constexpr int kEarlyFragments = 4; // fewer make ptxas spill
     static constexpr bool kAllOptions = true;
 };
 

@@ -28,8 +28,7 @@ template <typename Config> class Consumer {
   public:
     // `warp` counts from the first consumer warp.
     DEVICE Consumer(const PrefillParams &params, typename Config::Smem &smem, int warp)
-        : params(params), smem(smem), ping_pong{warp / kWarpsPerWarpgroup}, warp(warp),
-          scale(shfl(params.problem.scale, 0)), modifier(params, smem) {}
+        : params(params), smem(smem), ping_pong{warp / kWarpsPerWarpgroup}, warp(warp), modifier(params, smem) {}
 
     DEVICE void run() {
         if (ping_pong.is_last()) ping_pong.pass_turn(); // warpgroup 0 goes first
@@ -70,7 +69,7 @@ template <typename Config> class Consumer {
     typename Config::Smem &smem;
     PingPong<Config::kConsumers> ping_pong;
     int warp;
-    float scale;           // it came by shuffle, so that the compiler keeps it in a register
+    float scale = 1;       // of the scores that the modifier leaves
     uint32_t q_item = ~0u; // how many work tiles this CTA took before the current one; -1 before the first
     uint32_t n = 0;        // the current step
     uint32_t flags = 0;    // its StepFlags
@@ -237,6 +236,7 @@ template <typename Config> class Consumer {
         constexpr int kEarly = Config::kEarlyFragments;
         constexpr bool kBiased = Config::kScoreMods || Config::kOnly == kAlibi;
         TileExp exp = softmax.tile_exp({scale, kBiased});
+        if (!Config::kHasModifier) exp.scale_log2 = params.scale_log2;
         auto exp_of = [&](int j) {
             AccFragment modified[1] = {scores[j]};
             for_each_element(modified, [&](float &s, int r, int step) { modify(s, r, 16 * j + step); });

@@ -79,8 +79,9 @@ template <typename Config> class Fp8Consumer {
     uint32_t q_item = 0; // how many work tiles this CTA took before the current one
     int run_steps = 0;   // so far
     bool has_totals = false;
-    float scale = 1;  // of the work tile's scores
-    float factor = 1; // what is left of it for the exponent
+    float scale = 1;              // of the work tile's scores
+    float factor = 1;             // what is left of it for the exponent
+    float factor_log2 = AK_LOG2E; // kept apart, it stays in a uniform register
 
     using Probabilities = OperandFragment[kKeyFragments / 2]; // of 32 keys each
     Probabilities probabilities = {};                         // P
@@ -126,6 +127,7 @@ template <typename Config> class Fp8Consumer {
             for_each_element(scores, [&](float &s, int, int) { s *= scale; });
             factor = 1;
         }
+        factor_log2 = shfl(factor * AK_LOG2E, 0);
         ScoreMod<kKeyFragments> score_mod(params, step.work, first_row(), step.key);
         score_mod.template apply<false>(scores, flags & kPositionMask, [] {});
     }
@@ -134,6 +136,7 @@ template <typename Config> class Fp8Consumer {
     DEVICE bool try_softmax_without_max() {
         Probabilities rounded;
         TileExp exp = softmax.tile_exp({factor});
+        exp.scale_log2 = factor_log2;
         round_probabilities(rounded, exp);
         if (warp_any(has_saturated(rounded))) return false;
         softmax.add(exp);

@@ -213,6 +213,7 @@ ak_status HopperPrefill::launch_prefill(const ak_call &call, const AttentionPara
     params.has_only_segments = has_only_segments(p);
     params.only_modification = only_modification(p);
     params.inverse_softcap = p.softcap != 0 ? 1 / p.softcap : 0;
+    params.scale_log2 = p.scale * AK_LOG2E;
     params.aligned_out = is_aligned(p.out, p.value_size);
     params.has_plain_output = has_plain_output(p, type);
     params.gathers_k = has_gather_loader && gathers(p, p.k);

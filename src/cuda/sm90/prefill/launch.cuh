@@ -32,12 +32,6 @@ struct HopperPrefill : PrefillKernel {
     virtual bool gathers(const ak_attention &p, const ak_rows &cache) const;
 };
 
-// Most kernels leave split-KV to their -serving twin. The others leave it to a wider or more general kernel.
-template <typename Config> constexpr double split_slowdown() {
-    bool has_twin = !Config::kFp8 && !Config::kOnly && Config::kHeadSize != Head96::kHeadSize;
-    return has_twin ? 1.08 : 1.3;
-}
-
 template <typename Config> HopperPrefill hopper_prefill(const char *name) {
     HopperPrefill kernel;
     kernel.name = name;
@@ -54,7 +48,8 @@ template <typename Config> HopperPrefill hopper_prefill(const char *name) {
     kernel.multiplies_fp8 = Config::kFp8;
     if constexpr (Config::kFp8) kernel.transpose = transpose_values<Config::kValueSize>;
     kernel.serves = Config::kServes;
-    if (!Config::kServes) kernel.split_slowdown = split_slowdown<Config>();
+    // These have no -serving twin, and leave split-KV to a wider or more general kernel.
+    if (Config::kFp8 || Config::kOnly || Config::kHeadSize == Head96::kHeadSize) kernel.split_slowdown = 1.3;
     kernel.takes_one_step = Config::kTakesOneStep;
     kernel.has_gather_loader = Config::kHasGatherLoader;
     kernel.head_size = Config::kHeadSize;

@@ -49,6 +49,7 @@ struct PrefillParams : AttentionParams {
     TransposedValues transposed_v; // in place of `v`, for the fp8 kernels
     Modification only_modification;
     float inverse_softcap;
+    float scale_log2; // made by the host, it stays in a uniform register, which an FMA reads at less cost
     bool aligned_out;
     bool has_plain_output;
 };
