@@ -29,10 +29,10 @@ struct DefaultTile {
     static constexpr Modification kOnly = kNoModification;
     // Q, K and V are fp8, and may have scales from tensors.
     static constexpr bool kFp8 = false;
-    // Whether it takes pages, and a plan of splits. Even unused, that code costs up to 10% where work tiles are short,
-    // so most tiles are compiled with it and without.
+    // Whether it takes pages, and a plan of splits. Even unused, that code costs time where work tiles are short, so
+    // most tiles are compiled with it and without.
     static constexpr bool kServes = false;
-    // Whether a plain kernel has GatherLoader, as those that serve with the options do. It costs another 5%.
+    // Whether a plain kernel has GatherLoader, as those that serve with the options do. It costs more again.
     static constexpr bool kGathers = false;
     // Whether it is only for sequences that fit one KV tile.
     static constexpr bool kTakesOneStep = false;
